@@ -1,0 +1,24 @@
+#!/bin/sh
+# Make the benchmark peers' environments, DIR/maxtext and DIR/torch. UV names the uv to use.
+set -eu
+
+dir=${1:?usage: install.sh DIR}
+uv=${UV:-uv}
+python=$dir/maxtext/bin/python
+
+# MaxText lists its requirements only under extras. Take the tpu extra's, less the TPU runtime.
+"$uv" venv --no-project --allow-existing --python 3.12 "$dir/maxtext"
+"$uv" pip install --python "$python" --no-deps maxtext==0.2.7
+"$python" - >"$dir/maxtext/requirements.txt" <<'EOF'
+import re
+from importlib.metadata import requires
+
+for line in requires("maxtext"):
+    requirement, in_extra = re.subn(r"(;| and) extra == .tpu.$", "", line)
+    if in_extra and not requirement.startswith("libtpu"):
+        print(requirement)
+EOF
+"$uv" pip install --python "$python" -r "$dir/maxtext/requirements.txt" jax==0.12.1 jaxlib==0.12.1
+
+python3 -m venv "$dir/torch"
+"$dir/torch/bin/python" -m pip install torch==2.13.0 'transformers==5.27.*'
