@@ -1,0 +1,21 @@
+"""Ropewalk: train transformers in JAX, and generate from them."""
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that `ropewalk --help` does not wait for JAX.
+_HOMES = {
+    "load": "llm.inference",
+    "Model": "llm.inference",
+    "load_config": "llm.training.config",
+    "train": "llm.training.loop",
+    "UserError": "llm.errors",
+    "Diverged": "llm.errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'llm' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from llm.cli.main import main
+
+main()

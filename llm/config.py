@@ -1,0 +1,154 @@
+"""The base of every config class, and the reading of YAML files with `key=value` overrides."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+import yaml
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from llm.errors import UserError
+from llm.files import local_path
+
+MAX_FILE_BYTES = 4 << 20
+MAX_VALUES = 200_000  # after YAML's aliases are expanded
+
+type Key = tuple[str | int, ...]
+Count = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
+Seed = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+class Config(pydantic.BaseModel):
+    """Frozen, hashable settings that refuse unknown keys."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _name_unknown_key(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        for key in values:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                hint = (
+                    f"did you mean {close[0]}?" if close else f"use {', '.join(cls.model_fields)}"
+                )
+                context = {"key": key, "hint": hint}
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, source: str = "", places: Mapping[Key, str] = {}) -> Self:
+        """Validate `values`. Errors name `source`, or the entry of `places` for the faulty key."""
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            problems = error.errors()
+            # A list whose only item is refused is also reported as too short.
+            problems = [p for p in problems if p["type"] != "too_short"] or problems
+            lines = [_describe(problem, values, source, places) for problem in problems[:10]]
+            raise UserError("\n".join(lines)) from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
+        file = local_path(path)
+        if not file.is_file():
+            raise UserError(f"{path}: no such file")
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path}: a config file may hold at most {MAX_FILE_BYTES >> 20} MiB")
+        values, lines = _read_yaml(file.read_bytes(), str(path))
+        if not isinstance(values, dict):
+            raise UserError(f"{path}: expected lines of the form `key: value`")
+        places = {key: f"{path}:{line}" for key, line in lines.items()}
+        for override in overrides:
+            name, equals, text = override.partition("=")
+            if not (name and equals):
+                raise UserError(f"{override!r}: an override has the form key=value, as in seed=1")
+            key = tuple(name.split("."))
+            values = _with_value(values, key, _read_yaml(text, override)[0], override)
+            places = {k: place for k, place in places.items() if k[: len(key)] != key}
+            places |= {key[:n]: places.get(key[:n], override) for n in range(1, len(key) + 1)}
+        return cls.parse(values, str(path), places)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(dict(self) | changes)
+
+
+def default_type(tag: str) -> pydantic.BeforeValidator:
+    """Annotates a tagged union whose `type` key may be left out, or given alone."""
+
+    def fill(value: Any) -> Any:
+        if isinstance(value, str):
+            return {"type": value}
+        return {"type": tag, **value} if isinstance(value, Mapping) else value
+
+    return pydantic.BeforeValidator(fill)
+
+
+def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
+    """The document, and the line of each key. A repeated key would silently win, so is refused."""
+    lines: dict[Key, int] = {}
+
+    def visit(node: yaml.Node | None, parent: Key) -> None:
+        if isinstance(node, yaml.MappingNode):
+            children = [(str(name.value), name, child) for name, child in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            children = [(index, child, child) for index, child in enumerate(node.value)]  # type: ignore[misc]
+        else:
+            return
+        for name, start, child in children:
+            key, line = (*parent, name), start.start_mark.line + 1
+            if key in lines:
+                raise UserError(f"{source}:{line}: {name} is already set on line {lines[key]}")
+            if len(lines) == MAX_VALUES:
+                raise UserError(f"{source}: a config may hold at most {MAX_VALUES:,} values")
+            lines[key] = line
+            visit(child, key)
+
+    try:
+        visit(yaml.compose(text, yaml.SafeLoader), ())
+        return yaml.safe_load(text), lines
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{source}: not YAML in UTF-8: {error}") from None
+    except RecursionError:
+        raise UserError(f"{source}: nested too deeply") from None
+
+
+def _with_value(values: Any, key: tuple[str, ...], value: Any, override: str) -> Any:
+    if not key:
+        return value
+    if not isinstance(values, dict | None):
+        raise UserError(f"{override}: {values!r} has no key {key[0]}; replace the whole value")
+    values = values or {}
+    return values | {key[0]: _with_value(values.get(key[0]), key[1:], value, override)}
+
+
+def _describe(problem: ErrorDetails, values: Any, source: str, places: Mapping[Key, str]) -> str:
+    steps = list(problem["loc"])
+    if problem["type"] == "unknown_key":
+        steps.append(problem["ctx"]["key"])
+    # Pydantic's path also names the members of unions, which the user did not write.
+    key: Key = ()
+    for step in steps:
+        if (isinstance(values, Mapping) and step in values) or (
+            isinstance(values, list) and isinstance(step, int)
+        ):
+            key, values = (*key, step), values[step]  # type: ignore[index]
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        key, message = (*key, steps[-1]), "this key is required"
+    elif problem["type"] in ("model_type", "model_attributes_type"):
+        message = "expected keys and values, as in {key: value}"
+    elif problem["type"] not in ("unknown_key", "value_error", "union_tag_invalid", "too_short"):
+        message += f", not {problem['input']!r:.80}"
+    place = next((places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in places), source)
+    return ": ".join(filter(None, [place, ".".join(map(str, key)), message]))

@@ -1,0 +1,82 @@
+"""The `data` and `tokenizer` sections of a run file."""
+
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from llm.config import Config
+from llm.data.readers import File, ReadOptions, find
+from llm.data.tokenizer import Tokenizer, load_tokenizer
+from llm.data.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
+from llm.errors import UserError
+
+_OneOrMany = pydantic.BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])
+_PathAlone = pydantic.BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)
+_Pattern = Annotated[str, pydantic.Field(min_length=1)]
+
+
+class Source(ReadOptions):
+    path: Annotated[tuple[_Pattern, ...], _OneOrMany, pydantic.Field(min_length=1)]
+    """Files, folders or globs."""
+    weight: pydantic.PositiveFloat | None = None
+
+
+Sources = Annotated[tuple[Annotated[Source, _PathAlone], ...], _OneOrMany]
+
+
+class DataConfig(ReadOptions):
+    """The reading options set here apply to every source that does not set its own."""
+
+    train: Annotated[Sources, pydantic.Field(min_length=1)]
+    valid: Sources = ()
+    cache_dir: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give a weight to every training source, or to none")
+        if any(source.weight for source in self.valid):
+            raise ValueError("validation counts each token once, so its sources take no weight")
+        return self
+
+    def files(self, sources: tuple[Source, ...]) -> list[File]:
+        """Each file once, however many patterns match it."""
+        found: dict[Any, File] = {}
+        for source in sources:
+            names = ReadOptions.model_fields
+            owners = {name: source if name in source.model_fields_set else self for name in names}
+            options = ReadOptions(**{name: getattr(owner, name) for name, owner in owners.items()})
+            for pattern in source.path:
+                for path in find(pattern):
+                    found.setdefault((path.resolve(), options), File(path, options))
+        return list(found.values())
+
+    def mixture(self) -> list[tuple[list[File], float]]:
+        """Weighted groups of training files. Sources without weights are pooled."""
+        if self.train[0].weight is None:
+            return [(self.files(self.train), 1.0)]
+        return [(self.files((source,)), source.weight or 0.0) for source in self.train]
+
+
+class TokenizerConfig(Config):
+    """An existing tokenizer if `path` is given; otherwise one trained on the training text."""
+
+    path: _Pattern | None = None
+    eos_token: str | None = None
+    vocab_size: int | None = pydantic.Field(default=None, ge=MIN_VOCAB_SIZE, le=1 << 20)
+
+    @pydantic.model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.vocab_size if self.path else self.eos_token:
+            raise ValueError("give either path (with eos_token, if needed) or vocab_size")
+        return self
+
+    def build(self, files: list[File]) -> Tokenizer:
+        if self.path:
+            return load_tokenizer(self.path, self.eos_token)
+        if arrays := [file.path for file in files if file.holds_tokens]:
+            raise UserError(f"{arrays[0]} holds ids; set `tokenizer` to the one that made them")
+        return train_tokenizer(files, self.vocab_size or 8192)
+
+
+TokenizerOrPath = Annotated[TokenizerConfig, _PathAlone]

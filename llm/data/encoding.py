@@ -1,0 +1,98 @@
+"""Turns files into one stream of token ids, in parallel and in bounded memory."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from llm.data.readers import File, Piece, pieces, token_array
+from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
+
+CHUNK_LENGTH = 1 << 21  # characters or ids
+
+
+class Chunk(NamedTuple):
+    ids: np.ndarray
+    starts: np.ndarray
+    """The indices in `ids` at which documents start."""
+
+
+def encode_files(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[Chunk]:
+    for holds_tokens, group in itertools.groupby(files, lambda file: file.holds_tokens):
+        if holds_tokens:
+            for file in group:
+                yield from _array_chunks(file, tokenizer)
+        else:
+            yield from _text_chunks(itertools.chain.from_iterable(map(pieces, group)), tokenizer)
+
+
+def _text_chunks(stream: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Chunk]:
+    # The tokenizer has its own threads. Two calls at once keep them busy while Python reads.
+    with ThreadPoolExecutor(2) as pool:
+        running: collections.deque[Future[Chunk]] = collections.deque()
+        for group in _groups(stream):
+            running.append(pool.submit(_encode, group, tokenizer))
+            if len(running) > 2:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+def _groups(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
+    group, length = [], 0
+    for piece in stream:
+        group.append(piece)
+        length += len(piece.text) + 16  # a tiny document costs more than its characters
+        if length >= CHUNK_LENGTH:
+            yield group
+            group, length = [], 0
+    if group:
+        yield group
+
+
+def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
+    """A document is the tokenizer's own prefix, the text, and one end token."""
+    ending = tokenizer.suffix or ([] if tokenizer.eos_id is None else [tokenizer.eos_id])
+    # Many tokenizers put a space before a text. To keep it out of the middle of a document, a
+    # later piece is encoded behind an anchor, whose tokens are then dropped.
+    anchors = dict(zip("a0\n", tokenizer.encode_plain(list("a0\n")), strict=True))
+
+    def without_anchor(row: list[int], text: str) -> list[int]:
+        for anchor, lead in anchors.items():
+            row = row if anchor == "a" else tokenizer.encode_plain([anchor + text])[0]
+            if lead and row[: len(lead)] == lead:  # else it has merged with the text
+                return row[len(lead) :]
+        return tokenizer.encode_plain([text])[0]
+
+    rows = tokenizer.encode_plain([p.text if p.first else "a" + p.text for p in group])
+    ids: list[int] = []
+    starts = []
+    for piece, row in zip(group, rows, strict=True):
+        row = tokenizer.prefix + row if piece.first else without_anchor(row, piece.text)
+        if piece.last:
+            row += ending
+        if piece.first and row:
+            starts.append(len(ids))
+        ids += row
+    return Chunk(np.array(ids, np.int64), np.array(starts, np.int64))
+
+
+def _array_chunks(file: File, tokenizer: Tokenizer) -> Iterator[Chunk]:
+    """A document starts with each row, and after each end token."""
+    array = token_array(file)
+    after_end = False
+    for offset in range(0, array.size, CHUNK_LENGTH):
+        ids = np.asarray(array.flat[offset : offset + CHUNK_LENGTH])
+        if len(wrong := np.flatnonzero((ids < 0) | (ids >= tokenizer.vocab_size))):
+            raise UserError(
+                f"{file.path}: id {ids[wrong[0]]} at index {offset + wrong[0]} is not among the "
+                f"tokenizer's {tokenizer.vocab_size}; check the tokenizer and token_dtype"
+            )
+        ends = ids == tokenizer.eos_id
+        starts = np.append(after_end, ends[:-1])
+        starts[-offset % array.shape[-1] :: array.shape[-1]] = True
+        after_end = ends[-1]
+        yield Chunk(ids, np.flatnonzero(starts))

@@ -1,0 +1,130 @@
+"""The token store: documents tokenized once, and read through memory maps.
+
+A store is a folder. `index.json` holds the format version and the sizes. `tokens-N.bin` are the
+shards of one little-endian stream of ids. `starts.bin` holds the int64 index in that stream at
+which each document starts.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from llm.data.encoding import Chunk, encode_files
+from llm.data.readers import File
+from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
+from llm.files import cache_folder, local_path, read_json, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SHARD_TOKENS = 1 << 30
+
+
+class TokenStore:
+    def __init__(self, folder: Path) -> None:
+        index = read_json(folder / "index.json")
+        if index["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a later release; upgrade Ropewalk")
+        self.folder = folder
+        self.inputs: str = index["inputs"]
+        self.digest: str = index["digest"]
+        """Of the tokens and the documents' bounds, whatever files they came from."""
+        self.tokens: int = index["tokens"]
+        self._shard_tokens: int = index["shard_tokens"]
+        # Mapped at once, so that a rebuild by another job cannot change what this one reads.
+        self.starts = np.asarray(
+            np.memmap(folder / "starts.bin", "<i8", "r", shape=index["documents"])
+        )
+        self._shards = [
+            np.memmap(_shard_file(folder, n), index["dtype"], "r", shape=size)
+            for n, start in enumerate(range(0, self.tokens, self._shard_tokens))
+            for size in [min(self._shard_tokens, self.tokens - start)]
+        ]
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids at some indices of the stream, and whether each is a document's first."""
+        shards, offsets = np.divmod(indices, self._shard_tokens)
+        ids = np.empty(len(indices), np.int32)
+        for shard in np.unique(shards):
+            ids[shards == shard] = self._shards[shard][offsets[shards == shard]]
+        return ids, self.starts[np.searchsorted(self.starts, indices, "right") - 1] == indices
+
+
+def open_store(files: Sequence[File], tokenizer: Tokenizer, cache: str | None = None) -> TokenStore:
+    """The store of these files, built first if it is missing, damaged or out of date."""
+    root = local_path(cache) if cache else cache_folder("stores")
+    folder = root / cache_key(files, tokenizer.fingerprint)
+    inputs = cache_key(files, stamps(files))
+    root.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if (store := TokenStore(folder)).inputs == inputs:
+                return store
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            log.info("tokenizing %s", _describe(files))
+            index = _write(partial, encode_files(files, tokenizer), tokenizer.vocab_size)
+            if index["tokens"] == index["documents"]:  # a document's first token is no target
+                raise UserError(f"{_describe(files)}: there is no text to learn from")
+            write_json(partial / "index.json", index | {"inputs": inputs})
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return TokenStore(folder)
+
+
+def cache_key(files: Sequence[File], *details: Any) -> str:
+    named = [(str(file.path.absolute()), dict(file.options)) for file in files]
+    return hashlib.sha256(json.dumps([named, details]).encode()).hexdigest()[:24]
+
+
+def stamps(files: Sequence[File]) -> list[tuple[int, int, int]]:
+    """Changes whenever a file does. The change time catches edits that restore the other two."""
+    return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in (f.path.stat() for f in files)]
+
+
+def _write(folder: Path, chunks: Iterable[Chunk], vocab_size: int) -> dict[str, Any]:
+    dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
+    ids_digest, starts_digest = hashlib.sha256(), hashlib.sha256()
+    tokens = documents = 0
+    with (folder / "starts.bin").open("wb") as starts_file:
+        for chunk in chunks:
+            ids, starts = chunk.ids.astype(dtype), (chunk.starts + tokens).astype("<i8")
+            ids_digest.update(ids)
+            starts_digest.update(starts)
+            starts_file.write(starts)
+            documents += len(starts)
+            while len(ids):
+                shard, used = divmod(tokens, SHARD_TOKENS)
+                part, ids = np.split(ids, [SHARD_TOKENS - used])
+                with _shard_file(folder, shard).open("ab") as file:
+                    file.write(part)
+                tokens += len(part)
+    return {
+        "format_version": FORMAT_VERSION,
+        "dtype": dtype,
+        "shard_tokens": SHARD_TOKENS,
+        "tokens": tokens,
+        "documents": documents,
+        "digest": hashlib.sha256(ids_digest.digest() + starts_digest.digest()).hexdigest(),
+    }
+
+
+def _shard_file(folder: Path, number: int) -> Path:
+    return folder / f"tokens-{number:05}.bin"
+
+
+def _describe(files: Sequence[File]) -> str:
+    return str(files[0].path) + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")

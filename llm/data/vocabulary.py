@@ -1,0 +1,82 @@
+"""Trains a lossless SentencePiece tokenizer."""
+
+import heapq
+import io
+import logging
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import sentencepiece
+
+from llm import hardware
+from llm.data.readers import File, pieces
+from llm.data.store import cache_key, stamps
+from llm.data.tokenizer import SentencePiece
+from llm.errors import UserError
+from llm.files import cache_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+MIN_VOCAB_SIZE = 300
+SAMPLE_LENGTH = 20_000_000  # characters
+_SENTENCE_LENGTH = 2048
+_RESERVED = 3 + 256  # <unk>, <s>, </s> and the bytes
+
+
+def train_tokenizer(files: Sequence[File], vocab_size: int) -> SentencePiece:
+    """BPE with byte fallback and no normalisation. A small corpus may give fewer tokens."""
+    cached = cache_folder("tokenizers") / f"{cache_key(files, stamps(files), vocab_size)}.model"
+    if cached.exists():
+        return SentencePiece(cached.read_bytes())
+    sentences = _sample(files)
+    if not sentences:
+        raise UserError("there is no text to train a tokenizer on; check the training files")
+    log.info("training a tokenizer of %s tokens", f"{vocab_size:,}")
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(_without_rare_characters(sentences, vocab_size)),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        character_coverage=0.9999,
+        max_sentence_length=4 * _SENTENCE_LENGTH,
+        num_threads=hardware.cores(),
+        minloglevel=2,
+    )
+    write_atomically(cached, model.getvalue())
+    return SentencePiece(model.getvalue())
+
+
+def _sample(files: Sequence[File]) -> list[str]:
+    """A uniform sample of the whole corpus: the stretches with the highest random numbers."""
+    draw = random.Random(0).random
+    kept: list[tuple[float, str]] = []
+    length = 0
+    for file in files:
+        for text, _, _ in pieces(file):
+            for start in range(0, len(text), _SENTENCE_LENGTH):
+                sentence = text[start : start + _SENTENCE_LENGTH]
+                heapq.heappush(kept, (draw(), sentence))
+                length += len(sentence)
+                while length > SAMPLE_LENGTH:
+                    length -= len(heapq.heappop(kept)[1])
+    return [sentence for _, sentence in kept]
+
+
+def _without_rare_characters(sentences: list[str], vocab_size: int) -> list[str]:
+    """Keeps half of the vocabulary for merges, however many characters the script has.
+
+    The others become tabs, which SentencePiece takes as bounds, and are later spelt in bytes.
+    """
+    counts = np.bincount(np.frombuffer("".join(sentences).encode("utf-32-le"), np.uint32))
+    by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    rare = dict.fromkeys(by_count[(vocab_size - _RESERVED) // 2 :].tolist(), "\t")
+    return [sentence.translate(rare) for sentence in sentences] if rare else sentences

@@ -1,0 +1,17 @@
+"""The errors that are shown to users without a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake in the input. The message names the cause and the remedy."""
+
+
+class Diverged(ArithmeticError):
+    """Training met a value that is not finite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended training, after a checkpoint was saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal

@@ -1,0 +1,41 @@
+"""Small promises about local files: where caches go, and writes that are whole or absent."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from llm.errors import UserError
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """`path` with `~` expanded. `Path` alone would take a URL for a folder named `s3:`."""
+    if "://" in str(path):
+        raise UserError(f"{path}: only local paths are supported; mount the storage or copy it")
+    return Path(path).expanduser()
+
+
+def cache_folder(name: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ropewalk")
+    return local_path(os.environ.get("ROPEWALK_CACHE") or default) / name
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None

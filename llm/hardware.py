@@ -1,0 +1,121 @@
+"""Starts JAX on its fast settings, and says what the devices can do."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from llm.files import cache_folder
+
+MAX_CPU_LANES = 16
+
+# Dense bfloat16 TFLOP/s of one JAX device. The first name found in the device's kind applies.
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100": 312,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+}
+
+
+@functools.cache
+def cpu_lanes() -> tuple[Any, ...]:
+    """The JAX devices that we split this machine's CPU into; empty if we did not.
+
+    Cores that each train on their own rows wait for one another far less than cores that share
+    every product. The split is possible only before JAX's first operation, and a device count
+    that the user has set is left alone.
+    """
+    if jax.config.jax_num_cpu_devices != -1 or "device_count" in os.environ.get("XLA_FLAGS", ""):
+        return ()
+    try:
+        jax.config.update("jax_num_cpu_devices", min(cores(), MAX_CPU_LANES))
+    except RuntimeError:
+        return ()
+    return tuple(jax.devices()) if jax.default_backend() == "cpu" else ()
+
+
+@functools.cache
+def start() -> None:
+    """Call before the first JAX operation."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if platform.libc_ver()[0] == "glibc" and not any(k.startswith("MALLOC_") for k in os.environ):
+        # XLA:CPU frees its scratch memory after each step. Left alone, glibc returns it to the
+        # kernel, and faulting it in again costs a sixth of a step. Only the main arena can keep
+        # blocks of that size.
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in {trim_threshold: -1, mmap_max: 0, arena_max: 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
+    cpu_lanes()
+
+
+def devices() -> list[Any]:
+    """The devices that a mesh is counted in. A CPU that we split into lanes counts as one."""
+    start()
+    return list(cpu_lanes()[:1] or jax.devices())
+
+
+def on_cpu() -> bool:
+    return devices()[0].platform == "cpu"
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def memory_bytes() -> int:
+    """The memory of one accelerator, or of the host."""
+    return (devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether products in bfloat16 are native here. Emulated, they are slower than float32."""
+    device = devices()[0]
+    if device.platform == "gpu":
+        return not device.compute_capability.startswith(("5.", "6.", "7."))
+    if device.platform == "cpu":
+        with contextlib.suppress(FileNotFoundError):
+            return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        return False
+    return True
+
+
+def compiler_options() -> dict[str, Any]:
+    return {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
+
+
+@functools.cache
+def peak_flops(dtype: str) -> float:
+    """FLOP/s of all devices together: the makers' figure, or else that of a large product."""
+    device, count = devices()[0], 1 if on_cpu() else len(devices())
+    for name, teraflops in _PEAK_TERAFLOPS.items():
+        if name in device.device_kind:
+            return teraflops * 1e12 * count
+    size = 1536 if on_cpu() else 8192
+    product = jax.jit(lambda x: jnp.dot(x, x, preferred_element_type=jnp.float32))
+    matrix = jnp.ones((size, size), dtype, device=device)
+    seconds = []
+    for _ in range(8):
+        started = time.perf_counter()
+        product(matrix).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds) * count

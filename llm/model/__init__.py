@@ -1,0 +1,1 @@
+"""The transformer, as Flax modules used as pure functions of their parameters."""

@@ -1,0 +1,57 @@
+"""Each parameter is declared once. Its initial value, sharding and optimizer follow from that."""
+
+import dataclasses
+import functools
+import zlib
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from llm.sharding import place, state_spec
+
+type Params = dict[str, Any]
+type Layout = dict[str, Any]
+"""A tree shaped like `Params`, with a `Weight` for each array."""
+
+INIT_STD = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    kind: Literal["matrix", "table", "scale"]
+    dimensions: str
+    shape: tuple[int, ...]
+    inputs: str = ""
+    """The dimensions that a matrix contracts."""
+    std: float = INIT_STD
+
+    def declare(self, module: nn.Module, name: str) -> Array:
+        """The module's parameter. `init` also records this description, under "layout"."""
+        if not module.is_initializing():
+            return module.get_variable("params", name)
+        module.put_variable("layout", name, self)
+        return module.param(name, self.sample)
+
+    def sample(self, key: Array) -> Array:
+        if self.kind == "scale":
+            return jnp.ones(self.shape)
+        return self.std * jax.random.normal(key, self.shape)
+
+
+def initialise(layout: Layout, seed: int) -> Params:
+    """Float32 parameters, made already sharded, with the same values on any mesh."""
+
+    def make(path: tuple[Any, ...], weight: Weight) -> Array:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        return _sample(weight, seed, zlib.crc32(name.encode()) >> 1)
+
+    return jax.tree.map_with_path(make, layout)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # compiled once for each shape, not for each layer
+def _sample(weight: Weight, seed: int, stream: int) -> Array:
+    value = weight.sample(jax.random.fold_in(jax.random.key(seed), stream))
+    return place(value, state_spec(weight.dimensions, weight.shape))

@@ -1,0 +1,1 @@
+"""Losses. Each returns sums; the training step divides once, after accumulation."""

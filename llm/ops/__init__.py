@@ -1,0 +1,1 @@
+"""Pure array functions. Dimension letters are explained in `llm.sharding`."""

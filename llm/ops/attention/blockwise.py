@@ -1,0 +1,176 @@
+"""Flash attention in plain XLA: linear memory on any device, forward and backward.
+
+Each block of queries visits only the run of key blocks that it may see, so causal masks, windows,
+packed documents and an unfilled cache all save work. Inside a block, batch and KV heads are one
+dimension, and a KV head's G query heads are folded into its T queries: products are then few and
+large, and every array has three dimensions, which XLA:CPU vectorises well.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from llm import hardware
+from llm.ops.attention.mask import Mask
+from llm.ops.matmul import dot
+
+_HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
+_LARGEST = jnp.iinfo(jnp.int32).max
+
+
+def block_size() -> int:
+    """A CPU wants a block's logits in its cache; an accelerator wants few, large products."""
+    return 128 if hardware.on_cpu() else 512
+
+
+class _Queries(NamedTuple):
+    """One block of queries, or all of them stacked."""
+
+    values: Array  # [B*K, T*G, H]
+    segments: Array  # [B*K, T*G]
+    indices: Array  # [B*K, T*G]
+    first: Array  # the key blocks to visit are range(first, stop)
+    stop: Array
+
+
+def attend(q: Array, k: Array, v: Array, mask: Mask, scale: float, block: int = 0) -> Array:
+    block = block or block_size()
+    length = q.shape[1]
+
+    def pad(x: Array) -> Array:
+        extra = -x.shape[1] % min(block, x.shape[1])
+        return jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
+
+    mask = Mask(
+        pad(mask.query_segments), pad(mask.key_segments), mask.offsets, mask.causal, mask.window
+    )
+    return _attend(scale, block, pad(q), pad(k), pad(v), mask)[:, :length]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(scale: float, block: int, q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    return _forward(scale, block, q, k, v, mask)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # traced once for all layers
+def _forward(
+    scale: float, block: int, q: Array, k: Array, v: Array, mask: Mask
+) -> tuple[Array, tuple]:
+    def attend_block(queries: _Queries) -> tuple[Array, Array]:
+        def visit(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            output, peak, mass = state
+            logits = _logits(queries, _key_block(k, j, block), j, mask, scale)
+            new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
+            odds, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+            seen = dot("BTS,BSH->BTH", odds.astype(v.dtype), _key_block(v, j, block))
+            return output * decay + seen, new_peak, mass * decay + odds.sum(-1, keepdims=True)
+
+        # With the peak starting above _HIDDEN, hidden keys get odds of exactly zero.
+        column = jnp.zeros((*queries.segments.shape, 1))
+        start = jnp.zeros(queries.values.shape), column + _HIDDEN / 2, column
+        output, peak, mass = jax.lax.fori_loop(queries.first, queries.stop, visit, start)
+        mass = jnp.where(mass == 0, 1, mass)
+        return (output / mass).astype(q.dtype), peak + jnp.log(mass)
+
+    queries = _split_queries(q, mask, k.shape[2], block)
+    output, log_mass = jax.lax.map(attend_block, queries)
+    return _unfold(output, q.shape), (queries, k, v, mask, output, log_mass)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _backward(scale: float, block: int, saved: tuple, doutput: Array) -> tuple[Array | None, ...]:
+    queries, k, v, mask, output, log_mass = saved
+    shape, doutput = doutput.shape, _fold(doutput, k.shape[2], block)
+    expected = (output.astype(jnp.float32) * doutput).sum(-1, keepdims=True)
+
+    def add_block(dkv: list[Array], rows: tuple) -> tuple[list[Array], Array]:
+        queries, doutput, log_mass, expected = rows
+        # dk and dv are summed transposed, so that the small operand is the one to transpose.
+        q_transposed, doutput_transposed = queries.values.mT, doutput.mT
+
+        def visit(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            dq, dk, dv = state
+            keys = _key_block(k, j, block)
+            weights = jnp.exp(_logits(queries, keys, j, mask, scale) - log_mass)
+            dweights = dot("BTH,BSH->BTS", doutput, _key_block(v, j, block))
+            dlogits = (weights * (dweights - expected) * scale).astype(k.dtype)
+            return (
+                dq + dot("BTS,BSH->BTH", dlogits, keys),
+                _add_at(dk, j, dot("BHT,BTS->BHS", q_transposed, dlogits)),
+                _add_at(dv, j, dot("BHT,BTS->BHS", doutput_transposed, weights.astype(v.dtype))),
+            )
+
+        start = (jnp.zeros(doutput.shape), *dkv)
+        dq, *dkv = jax.lax.fori_loop(queries.first, queries.stop, visit, start)
+        return dkv, dq.astype(k.dtype)
+
+    zeros = jnp.zeros(_fold(k, k.shape[2], block).mT.shape)
+    dkv, dq = jax.lax.scan(add_block, [zeros, zeros], (queries, doutput, log_mass, expected))
+    return _unfold(dq, shape), *(_unfold(d.mT, k.shape).astype(k.dtype) for d in dkv), None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _logits(queries: _Queries, keys: Array, j: Array, mask: Mask, scale: float) -> Array:
+    size = keys.shape[1]
+    segments = jax.lax.dynamic_slice_in_dim(mask.key_segments, j * size, size, axis=1)
+    segments = jnp.repeat(segments, len(keys) // len(segments), axis=0)
+    allowed = mask.allows(queries.segments, queries.indices, segments, j * size + jnp.arange(size))
+    return jnp.where(allowed, dot("BTH,BSH->BTS", queries.values, keys) * scale, _HIDDEN)
+
+
+def _key_block(x: Array, j: Array, block: int) -> Array:
+    """Block `j` of [B, S, K, H] as [B*K, S, H]. The rest of a cache is never touched."""
+    size = min(block, x.shape[1])
+    return _fold(jax.lax.dynamic_slice_in_dim(x, j * size, size, axis=1), x.shape[2], block)[0]
+
+
+def _add_at(blocks: Array, j: Array, term: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[j] + term, j, axis=0)
+
+
+def _split_queries(q: Array, mask: Mask, kv_heads: int, block: int) -> _Queries:
+    indices = mask.query_indices()
+
+    def for_each_head(x: Array) -> Array:
+        return _fold(jnp.broadcast_to(x[..., None, None], (*q.shape[:3], 1)), kv_heads, block)[
+            ..., 0
+        ]
+
+    def extremes(x: Array, segments: Array) -> tuple[Array, Array]:
+        """[blocks, B] least and greatest of `x`, padding aside."""
+        x, real = (y.reshape(len(x), -1, min(block, x.shape[1])) for y in (x, segments != 0))
+        return x.min(-1, where=real, initial=_LARGEST).T, x.max(-1, where=real, initial=-1).T
+
+    keys = mask.key_segments
+    key_low, key_high = extremes(keys, keys)
+    key_start, key_end = extremes(jnp.broadcast_to(jnp.arange(keys.shape[1]), keys.shape), keys)
+
+    def key_range(low: Array, high: Array, start: Array, end: Array) -> tuple[Array, Array]:
+        overlap = (low <= key_high) & (high >= key_low)
+        live = (overlap & mask.in_reach(start - key_end, end - key_start)).any(-1)
+        blocks = jnp.arange(len(live))
+        return blocks.min(where=live, initial=len(live)), blocks.max(where=live, initial=-1) + 1
+
+    segments = mask.query_segments
+    ranges = jax.vmap(key_range)(*extremes(segments, segments), *extremes(indices, segments))
+    values = _fold(q, kv_heads, block)
+    return _Queries(values, for_each_head(segments), for_each_head(indices), *ranges)
+
+
+def _fold(x: Array, kv_heads: int, block: int) -> Array:
+    """[B, T, N, H] to [blocks, B*K, T*G, H]."""
+    rows, length, heads, head_size = x.shape
+    size = min(block, length)
+    x = x.reshape(rows, length // size, size, kv_heads, heads // kv_heads, head_size)
+    return x.transpose(1, 0, 3, 2, 4, 5).reshape(length // size, rows * kv_heads, -1, head_size)
+
+
+def _unfold(x: Array, shape: tuple[int, ...]) -> Array:
+    rows, length, _, _ = shape
+    x = x.reshape(len(x), rows, x.shape[1] // rows, length // len(x), -1)
+    return x.transpose(1, 0, 3, 2, 4).reshape(shape)

@@ -1,0 +1,16 @@
+"""Attention as the formula reads, in quadratic memory. The other back ends must equal it."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from llm.ops.attention.mask import Mask
+from llm.ops.matmul import dot
+
+
+def attend(q: Array, k: Array, v: Array, mask: Mask, scale: float) -> Array:
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    logits = dot("BTKGH,BSKH->BKGTS", grouped, k) * scale
+    allowed = mask.dense()[:, None, None]
+    weights = jax.nn.softmax(jnp.where(allowed, logits, jnp.finfo(jnp.float32).min)) * allowed
+    return dot("BKGTS,BSKH->BTKGH", weights.astype(v.dtype), v).reshape(q.shape).astype(q.dtype)

@@ -1,0 +1,83 @@
+"""The run file."""
+
+import os
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+import pydantic
+
+from llm.checkpoint.series import CheckpointConfig
+from llm.config import Config, Count, Seed, default_type
+from llm.data.config import DataConfig, TokenizerConfig, TokenizerOrPath
+from llm.model.config import DType, ModelConfig
+from llm.objectives.language_model import LanguageModel
+from llm.ops.attention import Backend
+from llm.sharding import MeshConfig
+from llm.training.optimizer import AdamW, Optimizer
+
+
+class TrainConfig(Config):
+    steps: Count = 1000
+    batch_size: Count = 8
+    """Rows in one step, over all devices."""
+    seq_len: int = pydantic.Field(default=512, gt=0, le=1 << 24)
+    micro_batch_size: Count | None = None
+    """Rows that one device takes at a time."""
+    skip_batches: tuple[tuple[Count, Count], ...] = ()
+    """Ranges [first, last] of batches that are never trained on. Batches are counted from 1."""
+
+    @pydantic.field_validator("skip_batches")
+    @classmethod
+    def _in_order(cls, ranges: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
+        end = 0
+        for first, last in sorted(ranges):
+            if not end < first <= last:
+                raise ValueError("ranges are [first, last], and may not overlap")
+            end = last
+        return tuple(sorted(ranges))
+
+    def batch_of(self, step: int) -> int:
+        batch = step
+        for first, last in self.skip_batches:
+            if batch >= first:
+                batch += last - first + 1
+        return batch
+
+
+class ValidationConfig(Config):
+    every: Count = 250
+    """The last step is always validated."""
+    batches: Count | None = 16
+    """Spread evenly over the validation data; None takes all of it."""
+
+
+class RunConfig(Config):
+    run_dir: str = pydantic.Field(min_length=1)
+    data: DataConfig
+    init_from: str | None = None
+    model: ModelConfig = ModelConfig()
+    tokenizer: TokenizerOrPath = TokenizerConfig()
+    objective: Annotated[LanguageModel, default_type("language_model")] = LanguageModel()
+    optimizer: Optimizer = AdamW()
+    train: TrainConfig = TrainConfig()
+    validation: ValidationConfig = ValidationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    seed: Seed = 0
+
+    mesh: MeshConfig | None = None
+    dtype: DType = "auto"
+    attention: Backend = "auto"
+    scan: Literal["auto"] | bool = "auto"
+    remat: Literal["auto", "none", "matmuls", "full"] = "auto"
+    profile: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _one_starting_point(self) -> Self:
+        if self.init_from and (self.model, self.tokenizer) != (ModelConfig(), TokenizerConfig()):
+            raise ValueError("init_from brings its own model and tokenizer; remove those keys")
+        return self
+
+
+def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> RunConfig:
+    """Read a run file. Overrides are strings such as `train.steps=2000`."""
+    return RunConfig.load(path, overrides)

@@ -1,0 +1,94 @@
+"""A run's figures on disk: `metrics.jsonl`, TensorBoard events and `loss.png`."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from llm.files import write_atomically
+
+type Row = dict[str, float]
+_PLOT_INTERVAL = 60  # seconds
+
+
+class MetricsLog:
+    """Continues after `step`. Rows of later steps move to a file beside it."""
+
+    def __init__(self, run_dir: Path, step: int) -> None:
+        from tensorboardX import SummaryWriter  # slow to import
+
+        self._path = run_dir / "metrics.jsonl"
+        self._path.touch()
+        self.last: Row = {}
+        with self._path.open("r+b") as file:
+            end = 0
+            for line, row in _rows(self._path, step):
+                end, self.last = end + len(line), row or self.last
+            file.seek(end)
+            if file.peek(1):
+                with (run_dir / "metrics.discarded.jsonl").open("ab") as discarded:
+                    shutil.copyfileobj(file, discarded)
+            file.truncate(end)
+        self._file = self._path.open("a")
+        # An absolute path, because tensorboardX reads a prefix such as `s3:` as a service.
+        self._board = SummaryWriter(
+            str(run_dir.absolute() / "tensorboard"),
+            purge_step=step + 1,
+            flush_secs=10,
+            filename_suffix=f".{time.time_ns()}",  # a restart within a second gets its own file
+        )
+        self._plotted = time.monotonic()
+
+    def write(self, row: Row) -> None:
+        print(json.dumps(row), file=self._file, flush=True)
+        self.last = row
+        for name, value in row.items():
+            if name not in ("step", "batch"):
+                self._board.add_scalar(name, value, row["step"])
+
+    def sync(self) -> None:
+        """Call before a checkpoint, so that none is ever ahead of the rows."""
+        os.fsync(self._file.fileno())
+        if time.monotonic() - self._plotted > _PLOT_INTERVAL:
+            self._plot()
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()
+        self._plot()
+
+    def _plot(self) -> None:
+        from matplotlib.figure import Figure  # slow to import
+
+        self._plotted = time.monotonic()
+        keys = ("step", "loss", "valid_loss")
+        rows = ([row.get(key, np.nan) for key in keys] for _, row in _rows(self._path))
+        steps, train, valid = np.fromiter(rows, (float, 3)).T
+        if not len(steps):
+            return
+        figure = Figure(figsize=(8, 4.5), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(steps, train, linewidth=0.8, label="training")
+        if (known := ~np.isnan(valid)).any():
+            axes.plot(steps[known], valid[known], "o-", markersize=4, label="validation")
+        axes.set(xlabel="step", ylabel="loss (nats a token)")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        figure.savefig(picture := io.BytesIO(), dpi=120)
+        write_atomically(self._path.with_name("loss.png"), picture.getvalue())
+
+
+def _rows(path: Path, last_step: float = np.inf) -> Iterator[tuple[bytes, Row]]:
+    """Up to `last_step`, or to a line that a kill left unfinished."""
+    with path.open("rb") as file, contextlib.suppress(ValueError, AttributeError):
+        for line in file:
+            row = json.loads(line) if line.strip() else {}
+            if not line.endswith(b"\n") or row.get("step", 0) > last_step:
+                return
+            yield line, row

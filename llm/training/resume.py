@@ -1,0 +1,103 @@
+"""Which checkpoint a run goes on from, and whether its config still describes the same run."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from llm.checkpoint.folder import Checkpoint
+from llm.checkpoint.series import checkpoints_of
+from llm.data.store import TokenStore
+from llm.errors import UserError
+from llm.training.config import RunConfig
+
+log = logging.getLogger(__name__)
+
+# Changing one of these would make the steps so far part of another run.
+_FIXED = (
+    "model.",
+    "tokenizer.vocab_size",
+    "init_from",
+    "objective.",
+    "optimizer.",
+    "train.batch_size",
+    "train.seq_len",
+    "seed",
+)
+
+
+def starting_point(run_dir: Path, from_step: int | None) -> Checkpoint | None:
+    found = checkpoints_of(run_dir)
+    if from_step is None:
+        return found[max(found)] if found else None
+    if from_step not in found:
+        steps = ", ".join(map(str, found)) or "none"
+        raise UserError(f"{run_dir} has no checkpoint of step {from_step}; it has: {steps}")
+    return found[from_step]
+
+
+def record(config: RunConfig, mixture: list[tuple[TokenStore, float]]) -> dict[str, Any]:
+    """What a checkpoint keeps of its run."""
+    data = [[store.digest, weight] for store, weight in mixture]
+    return {"config": config.model_dump(mode="json"), "data": data}
+
+
+def check_config(config: RunConfig, checkpoint: Checkpoint) -> None:
+    """Report each change from the checkpoint's config, or refuse it."""
+    step = checkpoint.manifest.step
+    saved = RunConfig.parse(checkpoint.manifest.run["config"], str(checkpoint.folder))
+    before, after = (dict(_leaves(c.model_dump(mode="json"))) for c in (saved, config))
+    changes = {
+        key: f"{key} was {before.get(key, 'unset')} and is now {after.get(key, 'unset')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+        raise refusal(checkpoint, "; ".join(fixed))
+    if config.train.steps < step:
+        raise UserError(
+            f"the run is at step {step}, past train.steps ({config.train.steps}); raise that, "
+            "or go back with --from-step"
+        )
+    if _skipped_by(saved, step) != _skipped_by(config, step):
+        raise UserError(
+            f"{changes['train.skip_batches']}, which changes batches before step {step}; "
+            "go back to an earlier checkpoint with --from-step"
+        )
+    if "train.steps" in changes:
+        changes["train.steps"] += "; the learning rate follows the new length's schedule from here"
+    for text in changes.values():
+        log.warning("changed: %s", text)
+
+
+def check_data(run: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Files may move, as long as their tokens stay the same."""
+    if run["data"] != checkpoint.manifest.run["data"]:
+        raise refusal(checkpoint, "the training data, or its weights, are not the same as before")
+
+
+def refusal(checkpoint: Checkpoint, reason: str) -> UserError:
+    return UserError(
+        f"cannot resume from {checkpoint.folder}: {reason}. Undo the change, or choose a new "
+        "run_dir (with init_from to start from these weights)"
+    )
+
+
+def _skipped_by(config: RunConfig, step: int) -> set[int]:
+    """The edges of the gaps in the batches up to `step`."""
+    edges: set[int] = set()
+    for first, last in config.train.skip_batches:
+        if first < config.train.batch_of(step):
+            edges ^= {first, last + 1}  # the shared edge of adjacent ranges cancels
+    return edges
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        elif isinstance(value, list) and prefix == "data.":
+            yield from _leaves(dict(enumerate(value)), f"{prefix}{name}.")  # type: ignore[arg-type]
+        elif value is not None:
+            yield f"{prefix}{name}", json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,112 @@
+import bz2
+import gzip
+import lzma
+from unittest import mock
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llm.data import readers
+from llm.data.readers import File, ReadOptions, find, pieces, token_array
+from llm.errors import UserError
+
+TEXTS = ["one\ntwo", "셋"]
+LINES = '{"text": "one\\ntwo"}\n{"text": "셋"}\n'.encode()
+ZSTD = pyarrow.compress(LINES, "zstd", asbytes=True)
+
+
+def documents(path, **options):
+    found = []
+    for piece in pieces(File(path, ReadOptions(**options))):
+        found.append(piece.text if piece.first else found.pop() + piece.text)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("A.JSONL", b"\xef\xbb\xbf\r\n" + LINES.replace(b"}\n", b"}\r\n\r\n")),
+        ("a.jsonl", LINES.replace(b"text", b"Text") + b'{"text": " "}'),
+        ("a.json", '[\n{"text": "one\\ntwo"},\n{"text": "셋"}]'.encode()),
+        ("a.jsonl.gz", gzip.compress(LINES, mtime=0)),
+        ("a.jsonl.bz2", bz2.compress(LINES)),
+        ("a.jsonl.xz", lzma.compress(LINES)),
+        ("a.jsonl.zst", ZSTD),
+        ("a b 책.txt", "\ufeffone\r\ntwo\r\n\r\n셋".encode()),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert documents(tmp_path / name, separator="\n\n") == TEXTS
+
+
+def test_parquet(tmp_path):
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"body": TEXTS, "gap": ["x", None]}), path)
+    assert documents(path, text_field="body") == TEXTS
+    with pytest.raises(UserError, match=r"row 2: 'gap' must be a string"):
+        documents(path, text_field="gap")
+
+
+@given(st.text("ab- \n", max_size=80), st.sampled_from([None, "-", "--", "\n\n", "a-a-a-a-a-a"]))
+def test_streaming_equals_splitting_the_whole_text(tmp_path_factory, text, separator):
+    path = tmp_path_factory.mktemp("text") / "a.txt"
+    path.write_text(text)
+    with mock.patch.object(readers, "PIECE_LENGTH", 8):
+        found = documents(path, separator=separator)
+        assert all(len(piece.text) <= 8 for piece in pieces(File(path)))
+    expected = text.split(separator) if separator else [text]
+    assert list(filter(str.strip, found)) == list(filter(str.strip, expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", LINES + b'\n{"text": "cut\n', r"a\.jsonl:4: not valid JSON"),
+        ("a.jsonl", LINES + b'{"body": "x"}', r"a\.jsonl:3: no field 'text' among \['body'\]"),
+        ("a.jsonl", b'{"text": 5}', r"a\.jsonl:1: 'text' must be a string"),
+        ("a.jsonl", b'{"text": "\\ud800"}', r"a\.jsonl:1: .* surrogate"),
+        ("a.jsonl", b'"bare"', r"a\.jsonl:1: expected an object"),
+        ("a.jsonl", b"[" * 100_000, r"a\.jsonl:1: JSON that cannot be read"),
+        ("a.txt", b"fine\n" * 20_000 + b"caf\xe9", r"a\.txt:20001: this is not UTF-8"),
+        ("a.txt", "text".encode("utf-16"), r"a\.txt:1: this is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(LINES, mtime=0)[:-9], "cannot be read"),
+        ("a.jsonl.zst", ZSTD[:-4], "cannot be read"),
+        ("a.parquet", b"nothing", "cannot be read"),
+        ("a.csv", b"text\nx", "use text, JSON Lines or Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_broken_files_name_the_place(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        documents(tmp_path / name)
+
+
+def test_paths_folders_and_globs(tmp_path):
+    names = ["[x]/a.txt", "[x]/deep/b.txt", "c.txt", "[x]/.hidden"]
+    paths = [tmp_path / name for name in names]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert find(f"{tmp_path}/[x]") == paths[:2]
+    assert find(f"{tmp_path}/*.txt") == find(f"{tmp_path}/c.txt") == [paths[2]]
+    assert find(f"{tmp_path}/**/*.txt") == paths[:3]
+    with pytest.raises(UserError, match="only local paths"):
+        find("s3://bucket/text")
+
+
+def test_token_arrays_of_the_wrong_type_are_refused(tmp_path):
+    np.arange(1, 99, dtype=np.uint32).tofile(tmp_path / "a.bin")
+    np.save(tmp_path / "pickled.npy", np.array([{}]))
+    np.save(tmp_path / "real.npy", np.ones(3))
+    causes = {"a.bin": "token_dtype", "pickled.npy": "not a plain", "real.npy": "integers"}
+    for name, cause in causes.items():
+        with pytest.raises(UserError, match=cause):
+            token_array(File(tmp_path / name))
+    assert token_array(File(tmp_path / "a.bin", ReadOptions(token_dtype="uint32")))[-1] == 98

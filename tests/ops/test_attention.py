@@ -1,0 +1,101 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import softmax
+
+from llm.errors import UserError
+from llm.ops.attention import attention, blockwise, cudnn, reference
+from llm.ops.attention.mask import Mask
+from tests.support import assert_trees_close
+
+small_blocks = functools.partial(blockwise.attend, block=4)
+
+
+def inputs(random, rows, queries, keys, heads=4, kv_heads=2):
+    shapes = [(rows, queries, heads, 8), (rows, keys, kv_heads, 8), (rows, keys, kv_heads, 8)]
+    return [np.float32(random.normal(size=shape)) for shape in shapes]
+
+
+def by_hand(q, k, v, mask, scale):
+    output = np.zeros(q.shape)
+    for b, t, n in np.ndindex(q.shape[:3]):
+        place = t + (0 if mask.offsets is None else mask.offsets[b])
+        seen = [
+            s
+            for s in range(k.shape[1])
+            if mask.key_segments[b, s] == mask.query_segments[b, t] != 0
+            and (s <= place or not mask.causal)
+            and abs(place - s) < (mask.window or np.inf)
+        ]
+        shared = n * k.shape[2] // q.shape[2]
+        if seen:
+            weights = softmax(k[b, seen, shared] @ q[b, t, n] * scale)
+            output[b, t, n] = weights @ v[b, seen, shared]
+    return output
+
+
+def with_gradients(attend, arrays, mask):
+    @jax.jit
+    def run(arrays, mask):
+        output, pull = jax.vjp(lambda *qkv: attend(*qkv, mask, 0.3), *arrays)
+        return output, pull(jnp.cos(jnp.arange(output.size)).reshape(output.shape))
+
+    return run(arrays, mask)
+
+
+@settings(max_examples=15)
+@given(
+    seed=st.integers(0, 1000),
+    queries=st.sampled_from([1, 7, 12]),
+    past=st.sampled_from([0, 6]),
+    kv_heads=st.sampled_from([1, 2, 4]),
+    causal=st.booleans(),
+    window=st.sampled_from([None, 3]),
+)
+def test_back_ends_equal_the_definition(seed, queries, past, kv_heads, causal, window):
+    random = np.random.default_rng(seed)
+    arrays = inputs(random, 2, queries, queries + past, kv_heads=kv_heads)
+    keys = (1 + (random.random((2, queries + past)) < 0.2).cumsum(-1)) % 4
+    offsets = random.integers(0, past + 1, 2)
+    own = np.stack([row[at : at + queries] for row, at in zip(keys, offsets, strict=True)])
+    mask = Mask(own, keys, offsets if past else None, causal, window)
+    expected = with_gradients(reference.attend, arrays, mask)
+    np.testing.assert_allclose(expected[0], by_hand(*arrays, mask, 0.3), atol=1e-5)
+    actual = with_gradients(small_blocks, arrays, mask)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
+
+
+def test_the_mask_given_to_cudnn_is_right():
+    """Through JAX's XLA implementation of the same call, since cuDNN itself needs a GPU."""
+    arrays = inputs(np.random.default_rng(0), 2, 6, 6)
+    segments = np.array([[1, 1, 2, 2, 2, 0], [0] * 6])
+    mask, attend = Mask(segments, segments), functools.partial(cudnn.attend, implementation="xla")
+    assert_trees_close(*(with_gradients(f, arrays, mask) for f in (attend, reference.attend)))
+
+
+def test_a_back_end_that_cannot_comply_raises():
+    ones = np.ones((1, 4), int)
+    with pytest.raises(UserError, match="NVIDIA"):
+        attention(*inputs(np.random.default_rng(0), 1, 4, 4), Mask(ones, ones), "cudnn")
+
+
+def test_blocks_of_other_documents_and_of_the_future_are_not_read():
+    q, k, v = inputs(np.random.default_rng(0), 1, 16, 16)
+    segments = np.repeat([[1, 2]], 8, axis=1)
+    clean = small_blocks(q, k, v, Mask(segments, segments), 1.0)
+    v[:, :8] = v[:, 12:] = np.nan
+    poisoned = small_blocks(q, k, v, Mask(segments, segments), 1.0)
+    np.testing.assert_array_equal(poisoned[:, 8:12], clean[:, 8:12])
+
+
+@pytest.mark.parametrize("attend", [reference.attend, small_blocks])
+def test_window_of_4_lets_position_9_see_6_to_9(attend):
+    zeros, ones = np.zeros((1, 12, 1, 12), np.float32), np.ones((1, 12), int)
+    values = np.eye(12, dtype=np.float32)[None, :, None]
+    seen = attend(zeros, zeros, values, Mask(ones, ones, window=4), 1.0)[0, 9, 0]
+    assert np.flatnonzero(seen).tolist() == [6, 7, 8, 9]

@@ -1,0 +1,92 @@
+"""Small models, corpora and runs for the tests."""
+
+import json
+import random
+
+import jax
+import numpy as np
+import tokenizers
+
+import llm
+from llm.data.tokenizer import JsonTokenizer
+from llm.model.config import Execution, ModelConfig
+from llm.model.transformer import Transformer, layout_of
+
+TINY = {"width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_width": 48, "vocab_size": 50}
+
+
+def tiny_model(execution=None, **changes):
+    """Norm weights are random too, so that a dropped one shows."""
+    config = ModelConfig(**TINY | changes)
+    random = np.random.default_rng(0)
+
+    def sample(weight):
+        return np.float32(random.normal(weight.kind == "scale", 0.3, weight.shape))
+
+    params = jax.tree.map(lambda weight: jax.numpy.asarray(sample(weight)), layout_of(config))
+    return Transformer(config, Execution(**execution or {})), params
+
+
+def number_tokenizer(size=50, words=None):
+    """The word "w7" is id 7. Id 2 is the end token."""
+    vocabulary = {f"w{n}": n for n in words or range(size) if n != 2} | {"</s>": 2}
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    model.add_special_tokens(["</s>"])
+    return JsonTokenizer(model.to_str().encode())
+
+
+def sentences(count, seed=0):
+    choose = random.Random(seed).choice
+    parts = [
+        ["The cat", "A dog", "My friend", "The old sailor"],
+        ["sees", "likes", "follows", "paints"],
+        ["the moon.", "a red boat.", "every bird.", "the long rope."],
+    ]
+    return [" ".join(map(choose, parts)) for _ in range(count)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def write_run(folder):
+    write_jsonl(folder / "train.jsonl", sentences(60))
+    write_jsonl(folder / "valid.jsonl", sentences(9, seed=1))
+    (folder / "run.yaml").write_text(f"""\
+run_dir: {folder}/run
+data: {{train: {folder}/train.jsonl, valid: {folder}/valid.jsonl}}
+tokenizer: {{vocab_size: 400}}
+model: {{width: 32, layers: 1, heads: 2}}
+optimizer: {{learning_rate: 1e-2}}
+train: {{steps: 6, batch_size: 8, seq_len: 16}}
+checkpoint: {{every: 2, keep: null}}
+dtype: float32
+""")
+    return folder / "run.yaml"
+
+
+def train(run_file, *overrides, **options):
+    """The rows of metrics.jsonl after training."""
+    config = llm.load_config(run_file, overrides)
+    llm.train(config, **options)
+    return read_metrics(config.run_dir)
+
+
+def read_metrics(run_dir):
+    with open(f"{run_dir}/metrics.jsonl") as file:
+        return [json.loads(line) for line in file]
+
+
+def column(rows, name="loss"):
+    return [row[name] for row in rows]
+
+
+def assert_trees_close(actual, expected, tolerance=1e-5):
+    """Each array to within `tolerance` of its largest entry."""
+
+    def check(a, b):
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(np.asarray(b)).max())
+
+    jax.tree.map(check, actual, expected)

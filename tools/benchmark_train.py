@@ -1,0 +1,113 @@
+"""Times training beside transformers with torch.compile and beside MaxText.
+
+Every contender stays warm in its own process, and they take turns, since a shared machine's speed
+drifts. A ratio is the median over the rounds. `make peers` installs the peers.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+WORKERS = Path(__file__).parent / "peers"
+KEYS = ("width", "layers", "heads", "kv_heads", "head_size", "ffn_width", "vocab_size")
+KEYS += ("batch_size", "seq_len")
+WORKLOADS = {
+    "dense": (384, 6, 6, 2, 64, 1024, 8192, 8, 512),
+    "1b": (2048, 20, 16, 4, 128, 7168, 32768, 32, 4096),
+}
+# What Ropewalk sets for itself. The peers gain from it too, so they are timed both ways.
+KEEP_MEMORY = ["MALLOC_ARENA_MAX=1", "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=1099511627776"]
+
+
+class Worker:
+    def __init__(self, command: list[Any], workload: dict[str, Any]) -> None:
+        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, json.dumps(workload)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.errors,
+            text=True,
+        )
+        self.facts = self.read()
+        self.seconds: list[float] = []
+
+    def read(self) -> dict[str, Any]:
+        for line in self.process.stdout:
+            if line.startswith("RESULT "):
+                return json.loads(line.removeprefix("RESULT "))
+        self.errors.seek(0)
+        sys.exit(f"a worker failed:\n{self.errors.read()[-3000:]}")
+
+    def time(self, steps: int) -> None:
+        print(steps, file=self.process.stdin, flush=True)
+        self.seconds.append(self.read()["seconds"] / steps)
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def contenders(args: argparse.Namespace) -> dict[str, tuple[list[Any], int | None]]:
+    """Each one's command and micro-batch size."""
+    found = {"ropewalk": ([sys.executable, WORKERS / "ropewalk_train.py"], None)}
+    if not args.peers:
+        return found
+    torch = [args.peers / "torch/bin/python", WORKERS / "transformers_train.py"]
+    # MaxText looks for cloud services unless it has no network.
+    maxtext = ["unshare", "-rn", args.peers / "maxtext/bin/python", WORKERS / "maxtext_train.py"]
+    for label, setting in {"": [], ", tuned malloc": KEEP_MEMORY}.items():
+        for micro in args.torch_micro_batch:
+            found[f"torch.compile, micro-batch {micro}{label}"] = (["env", *setting, *torch], micro)
+        found[f"MaxText, micro-batch 1{label}"] = (["env", *setting, *maxtext], 1)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="for Ropewalk's run file, as key=value")
+    parser.add_argument("--workload", choices=WORKLOADS, help="dense on a CPU, otherwise 1b")
+    parser.add_argument("--peers", type=Path, help="the folder of the peers' environments")
+    parser.add_argument("--torch-micro-batch", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=3, help="in each turn")
+    for key in KEYS:
+        parser.add_argument(f"--{key.replace('_', '-')}", type=int)
+    args = parser.parse_args()
+    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    name = args.workload or ("dense" if b"cpu" in subprocess.check_output(probe) else "1b")
+    sizes = zip(KEYS, WORKLOADS[name], strict=True)
+    workload = {key: getattr(args, key) or size for key, size in sizes}
+    print(workload)
+
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for label, (command, micro) in contenders(args).items():
+            print(f"starting {label}", file=sys.stderr)
+            job = workload | {"micro_batch_size": micro, "overrides": args.overrides}
+            workers[label] = stack.enter_context(contextlib.closing(Worker(command, job)))
+        for _ in range(args.rounds):
+            for worker in workers.values():
+                worker.time(args.steps)
+
+    tokens, ours = workload["batch_size"] * workload["seq_len"], workers["ropewalk"]
+    for label, worker in workers.items():
+        ratios = [a / b for a, b in zip(worker.seconds, ours.seconds, strict=True)]
+        print(
+            f"{label:43} {tokens / statistics.median(worker.seconds):9,.0f} tokens/s  "
+            f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})  "
+            f"compile {worker.facts['compile_seconds']:.1f} s  "
+            f"{worker.facts['parameters']:,} parameters  {worker.facts['version']}"
+        )
+    step = statistics.median(ours.seconds)
+    print(f"utilisation {tokens / step / ours.facts['peak_tokens_per_second']:.1%}")
+    print(f"input pipeline {ours.facts['input_seconds'] / step:.2%} of a step")
+
+
+if __name__ == "__main__":
+    main()
