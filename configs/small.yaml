@@ -5,4 +5,4 @@ data:
   valid: [corpus/valid]
 tokenizer: {vocab_size: 8192}
 model: {width: 384, layers: 6, heads: 6, kv_heads: 2, ffn_width: 1024}
-train: {steps: 2000, batch_size: 8, seq_len: 512}
+train: {steps: 1200, batch_size: 8, seq_len: 512}

@@ -51,11 +51,11 @@ def cpu_lanes() -> tuple[Any, ...]:
 
 @functools.cache
 def start() -> None:
-    """Call before the first JAX operation."""
+    """Call before the first JAX operation, and before threads have made malloc arenas."""
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if platform.libc_ver()[0] == "glibc" and not any(k.startswith("MALLOC_") for k in os.environ):
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         # XLA:CPU frees its scratch memory after each step. Left alone, glibc returns it to the
         # kernel, and faulting it in again costs a sixth of a step. Only the main arena can keep
         # blocks of that size.

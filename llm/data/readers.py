@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pydantic
 
 from llm.config import Config
@@ -31,7 +29,7 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path: pyarrow.input_stream(str(path), compression="zstd"),
+    ".zst": lambda path: _arrow().input_stream(str(path), compression="zstd"),
 }
 _LAST_WORD_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -139,7 +137,7 @@ def _format(path: Path) -> str:
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{path}: cannot be read: {error}") from None
 
 
@@ -211,12 +209,23 @@ def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _parquet_texts(file: File) -> Iterator[str]:
-    with pyarrow.parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
-        field = _field(table.schema_arrow.names, file.options.text_field, str(file.path))
-        batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
-        values = itertools.chain.from_iterable(batch[0].to_pylist() for batch in batches)
-        for number, value in enumerate(values, 1):
-            yield _checked_text(value, field, f"{file.path}: row {number}")
+    arrow = _arrow()
+    try:
+        with arrow.parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
+            field = _field(table.schema_arrow.names, file.options.text_field, str(file.path))
+            batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
+            values = itertools.chain.from_iterable(batch[0].to_pylist() for batch in batches)
+            for number, value in enumerate(values, 1):
+                yield _checked_text(value, field, f"{file.path}: row {number}")
+    except (arrow.ArrowException, UnicodeDecodeError) as error:
+        raise OSError(error) from error
+
+
+def _arrow() -> Any:
+    """Imported late: it starts a thread, and `hardware.start` must come before any."""
+    import pyarrow.parquet
+
+    return pyarrow
 
 
 def _field(names: list[str], wanted: str, place: str) -> str:

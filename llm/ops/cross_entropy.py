@@ -61,7 +61,7 @@ def _forward(
 ) -> tuple[Array, tuple[Array, Array]]:
     rounded = table.astype(hidden.dtype)
 
-    def add_chunk(dtable: Array, chunk: tuple) -> tuple[Array, tuple[Array, Array]]:
+    def add_chunk(dtable: Array, chunk: tuple) -> tuple[Array, tuple]:
         x, target, weight = chunk
         logits = dot("TD,VD->TV", x, rounded)
         peak = logits.max(-1, keepdims=True)
@@ -77,7 +77,7 @@ def _forward(
         sums = jnp.stack([nats + z_loss * squared, nats, squared])
         return dtable + dot("TV,TD->VD", dlogits, x), (sums, dx)
 
-    chunks = (hidden, targets[..., None], weights[..., None])
+    chunks: tuple = (hidden, targets[..., None], weights[..., None])
     dtable, (sums, dhidden) = jax.lax.scan(add_chunk, jnp.zeros(table.shape), chunks)
     return sums.sum(0), (dhidden, dtable.astype(table.dtype))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import grain
 import jax
 
+from llm import hardware
 from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.series import find_checkpoint
 from llm.data.batches import training_batches, validation_batches
@@ -68,6 +69,7 @@ class Job:
 
 
 def prepare(config: RunConfig, from_step: int | None = None) -> Job:
+    hardware.start()
     resumed, origin = _starting_points(config, from_step)
     model, train = origin.manifest.model if origin else config.model, config.train
     plan(config, model)  # an impossible shape should not be found only after tokenizing

@@ -43,7 +43,6 @@ class Result(NamedTuple):
 def train(config: RunConfig, from_step: int | None = None) -> Result:
     """Train to `train.steps`, going on from the latest checkpoint or from that of `from_step`."""
     messages.show()
-    hardware.start()
     known = checkpoints_of(local_path(config.run_dir)).keys()
     job = prepare(config, from_step)
     peak = hardware.peak_flops(job.plan.trainer.model.execution.dtype)

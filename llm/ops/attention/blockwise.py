@@ -88,8 +88,6 @@ def _backward(scale: float, block: int, saved: tuple, doutput: Array) -> tuple[A
 
     def add_block(dkv: list[Array], rows: tuple) -> tuple[list[Array], Array]:
         queries, doutput, log_mass, expected = rows
-        # dk and dv are summed transposed, so that the small operand is the one to transpose.
-        q_transposed, doutput_transposed = queries.values.mT, doutput.mT
 
         def visit(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             dq, dk, dv = state
@@ -99,14 +97,15 @@ def _backward(scale: float, block: int, saved: tuple, doutput: Array) -> tuple[A
             dlogits = (weights * (dweights - expected) * scale).astype(k.dtype)
             return (
                 dq + dot("BTS,BSH->BTH", dlogits, keys),
-                _add_at(dk, j, dot("BHT,BTS->BHS", q_transposed, dlogits)),
-                _add_at(dv, j, dot("BHT,BTS->BHS", doutput_transposed, weights.astype(v.dtype))),
+                _add_at(dk, j, dot("BTH,BTS->BHS", queries.values, dlogits)),
+                _add_at(dv, j, dot("BTH,BTS->BHS", doutput, weights.astype(v.dtype))),
             )
 
         start = (jnp.zeros(doutput.shape), *dkv)
         dq, *dkv = jax.lax.fori_loop(queries.first, queries.stop, visit, start)
         return dkv, dq.astype(k.dtype)
 
+    # dk and dv are summed transposed, so that the smaller operand is the one to transpose.
     zeros = jnp.zeros(_fold(k, k.shape[2], block).mT.shape)
     dkv, dq = jax.lax.scan(add_block, [zeros, zeros], (queries, doutput, log_mass, expected))
     return _unfold(dq, shape), *(_unfold(d.mT, k.shape).astype(k.dtype) for d in dkv), None
