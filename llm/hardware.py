@@ -56,13 +56,20 @@ def start() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        # XLA:CPU frees its scratch memory after each step. Left alone, glibc returns it to the
-        # kernel, and faulting it in again costs a sixth of a step. Only the main arena can keep
-        # blocks of that size.
+        _keep_freed_memory()
+    cpu_lanes()
+
+
+def _keep_freed_memory() -> None:
+    """XLA:CPU frees its scratch memory after each step, and glibc would return it to the kernel.
+
+    Faulting it in again costs a tenth of a step. Only the main arena can keep blocks of that size,
+    and many threads would queue for its lock, so this is for small machines.
+    """
+    if cores() <= 4:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in {trim_threshold: -1, mmap_max: 0, arena_max: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)
-    cpu_lanes()
 
 
 def devices() -> list[Any]:
