@@ -1,8 +1,9 @@
 # Needs only Python 3 and make. uv, Python 3.12 and the packages are installed into this folder.
 UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
+PEERS := .peers
 
-.PHONY: install demo test lint peers constraints
+.PHONY: install demo test test-peers lint peers constraints
 
 install: .venv/.installed
 
@@ -15,14 +16,20 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2
 
+# Against transformers itself, on tiny models and on real ones, which it downloads (6 GB).
+test-peers: install $(PEERS)/torch
+	ROPEWALK_PEER_PYTHON=$(abspath $(PEERS))/torch/bin/python $(BIN)/pytest tests/peers/test_*.py
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-peers: | $(UV)
-	UV=$(abspath $(UV)) sh tools/peers/install.sh .peers
+peers: $(PEERS)/torch
+
+$(PEERS)/torch: | $(UV)
+	UV=$(abspath $(UV)) sh tools/peers/install.sh $(PEERS)
 
 constraints: | $(UV)
 	$(UV) pip compile -q --extra dev --universal --python-version 3.12 --no-header --no-annotate \

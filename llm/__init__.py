@@ -7,6 +7,7 @@ from typing import Any
 _HOMES = {
     "load": "llm.inference",
     "Model": "llm.inference",
+    "convert": "llm.checkpoint.sources",
     "load_config": "llm.training.config",
     "train": "llm.training.loop",
     "UserError": "llm.errors",

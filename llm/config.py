@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -89,6 +89,17 @@ def default_type(tag: str) -> pydantic.BeforeValidator:
         return {"type": tag, **value} if isinstance(value, Mapping) else value
 
     return pydantic.BeforeValidator(fill)
+
+
+def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of a dumped config that are set, by their dotted paths."""
+    for name, value in values.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value
 
 
 def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:

@@ -1,7 +1,10 @@
 """Small promises about local files: where caches go, and writes that are whole or absent."""
 
+import contextlib
 import json
 import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +42,24 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(value := read_json(path), dict):
+        raise UserError(f"{path}: expected a JSON object")
+    return value
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `path` if all goes well, and is removed if not."""
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise UserError(f"{path} exists; remove it or name another destination")
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        scratch.rename(path)  # fails, and destroys nothing, if the destination has been filled
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -46,7 +46,16 @@ def cpu_lanes() -> tuple[Any, ...]:
         jax.config.update("jax_num_cpu_devices", min(cores(), MAX_CPU_LANES))
     except RuntimeError:
         return ()
-    return tuple(jax.devices()) if jax.default_backend() == "cpu" else ()
+    # XLA aborts when one device has waited a minute for another, as a lane may in a long step.
+    patience = [
+        f"--xla_cpu_collective_call_{k}_timeout_seconds=86400" for k in ("warn_stuck", "terminate")
+    ]
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = " ".join([*patience, flags])
+    try:
+        return tuple(jax.devices()) if jax.default_backend() == "cpu" else ()
+    finally:
+        os.environ["XLA_FLAGS"] = flags  # XLA has read them, and child processes need not
 
 
 @functools.cache

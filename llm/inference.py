@@ -3,17 +3,19 @@
 import dataclasses
 import os
 import random
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from scipy.special import softmax
 
 from llm import hardware
-from llm.checkpoint.series import find_checkpoint
+from llm.checkpoint.sources import open_source
 from llm.config import Config, Count, Seed
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.generate.decode import Rules, decode
+from llm.generate.decode import Rules, decode, padded
 from llm.generate.sampling import Sampling
 from llm.model.config import Execution, ModelConfig
 from llm.model.transformer import Transformer, layout_of
@@ -60,13 +62,56 @@ class Model:
     def config(self) -> ModelConfig:
         return self.transformer.config
 
-    def logits(self, ids: Sequence[Sequence[int]]) -> np.ndarray:
+    def logits(
+        self, ids: Sequence[Sequence[int]], decoder_ids: Sequence[Sequence[int]] | None = None
+    ) -> np.ndarray:
         """Float32 [batch, length, vocabulary]. Shorter rows are filled up with zeros."""
-        rows = [self._checked(row) for row in ids]
-        if not any(rows):
-            raise UserError("logits needs at least one token, as in [[1, 2, 3]]")
-        tokens = Tokens.padded(rows, max(map(len, rows)))
-        return np.asarray(_logits(self.transformer, self.params, tokens))
+        self._require(self.config.head != "none", "logits need a head; use embed")
+        if (decoder_ids is None) == (self.config.type == "encoder_decoder"):
+            raise UserError("decoder_ids are needed by encoder-decoders, and by no other model")
+        sides = [
+            [self._checked(row) for row in side] for side in (ids, decoder_ids) if side is not None
+        ]
+        if not all(map(any, sides)) or len(sides[0]) != len(sides[-1]):
+            raise UserError(
+                "logits needs rows of token ids, as in [[1, 2, 3]], as many on each side"
+            )
+        *source, tokens = (padded(self.transformer, side) for side in sides)
+        logits = _logits(self.transformer, self.params, tokens, *source)
+        return np.asarray(logits)[:, : max(map(len, sides[-1]))]
+
+    def fill_mask(self, text: str, top_k: int = 5) -> list[dict[str, float]]:
+        """For each mask token in `text`, the likeliest tokens with their probabilities."""
+        mask = self.tokenizer.mask_token
+        fills = self.config.type == "encoder" and self.config.head.endswith("tokens")
+        self._require(fills, "fill_mask needs an encoder that predicts tokens")
+        if not mask or mask not in text:
+            raise UserError(f"the text must hold the tokenizer's mask token ({mask})")
+        # The hidden token brings its own leading space.
+        ids = self._prompt(re.sub(f" ?{re.escape(mask)}", mask, text))
+        logits = self.logits([ids])[0, np.equal(ids, self.tokenizer.id_of(mask))]
+        known = self._known_ids
+        return [
+            {
+                self.tokenizer.token_of(int(n)): float(row[n])
+                for n in known[np.argsort(-row[known])[:top_k]]
+            }
+            for row in softmax(logits, -1)
+        ]
+
+    def embed(self, texts: str | Sequence[str], pooling: str = "mean") -> np.ndarray:
+        """[texts, width]: the `mean` of an encoder's last states, or its `first` token's."""
+        self._require(self.config.type == "encoder", "embed needs an encoder")
+        if pooling not in ("mean", "first"):
+            raise UserError(f"pooling is mean or first, not {pooling!r}")
+        return self._pooled(texts, pooling).reshape(-1, self.config.width)
+
+    def classify(self, texts: str | Sequence[str]) -> list[dict[str, float]]:
+        """For each text, the labels with their probabilities, likeliest first."""
+        self._require(self.config.head == "classes", "classify needs a model trained to classify")
+        rows = [softmax(row).tolist() for row in self._pooled(texts, "classes")]
+        pairs = (zip(self.config.labels, row, strict=True) for row in rows)
+        return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 
     def generate(
         self,
@@ -83,23 +128,44 @@ class Model:
         sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p})
         seed = random.SystemRandom().randrange(2**31) if seed is None else seed
         limit = _Request.parse({"max_new_tokens": max_new_tokens, "seed": seed}).max_new_tokens
-        rows = [self._prompt(each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
+        self._require(self.config.type != "encoder", "an encoder cannot generate; use fill_mask")
         allowed, stops = np.zeros((2, self.config.vocab_size), bool)
-        allowed[self.tokenizer.ids] = True
+        allowed[self._known_ids] = True
         stops[self._stop_ids([stop] if isinstance(stop, str) else stop)] = True
         results = Generations()
         results.seed = seed
-        for start in range(0, len(rows), MAX_ROWS):
-            group = rows[start : start + MAX_ROWS]
+        for group in self._groups(prompts):
             self._check_cache_fits(len(group), max(map(len, group)) + limit)
-            rules = Rules(allowed, stops, _row_keys(seed, start + np.arange(len(group))))
+            rules = Rules(allowed, stops, _row_keys(seed, len(results) + np.arange(len(group))))
             outputs, seconds = decode(self.transformer, self.params, group, limit, sampling, rules)
             results.decode_seconds += seconds
             for prompt, ids in zip(group, outputs, strict=True):
                 stopped = bool(stops[ids[-1]])
-                text = self._continuation(prompt, ids[:-1] if stopped else ids)
+                context = prompt if self.config.type == "decoder" else []
+                text = self._continuation(context, ids[:-1] if stopped else ids)
                 results.append(Generation(text, ids, stopped))
         return results
+
+    @property
+    def _known_ids(self) -> np.ndarray:
+        """The ids that both the model and the tokenizer have."""
+        ids = np.asarray(self.tokenizer.ids)
+        return ids[ids < self.config.vocab_size]
+
+    def _require(self, condition: bool, message: str) -> None:
+        if not condition:
+            raise UserError(
+                f"{message} (this is a {self.config.type} with head {self.config.head})"
+            )
+
+    def _groups(self, prompts: str | Sequence[str | Sequence[int]]) -> Iterator[list[list[int]]]:
+        rows = [self._prompt(each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
+        return (rows[start : start + MAX_ROWS] for start in range(0, len(rows), MAX_ROWS))
+
+    def _pooled(self, texts: str | Sequence[str], kind: str) -> np.ndarray:
+        batches = (padded(self.transformer, group) for group in self._groups(texts))
+        results = (np.asarray(_pool(self.transformer, kind, self.params, b)) for b in batches)
+        return np.array([row for result in results for row in result], np.float32)
 
     def _prompt(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -107,8 +173,9 @@ class Model:
                 prompt.encode()
             except UnicodeEncodeError:
                 raise UserError(f"the prompt {prompt!r:.60} is not UTF-8 text") from None
-            # The suffix would mark the end of the text that is to be continued.
-            prompt = self.tokenizer.prefix + self.tokenizer.encode_plain([prompt])[0]
+            # A decoder's prompt is to be continued, so nothing marks its end.
+            ending = [] if self.config.type == "decoder" else self.tokenizer.ending
+            prompt = self.tokenizer.prefix + self.tokenizer.encode_plain([prompt])[0] + ending
         if not len(prompt):
             raise UserError("a prompt is empty, and the tokenizer adds no start token")
         return self._checked(prompt)
@@ -122,7 +189,7 @@ class Model:
         return array.tolist()
 
     def _stop_ids(self, stop: Sequence[str | int]) -> list[int]:
-        ids = [] if self.tokenizer.eos_id is None else [self.tokenizer.eos_id]
+        ids = self.tokenizer.stop_ids
         for token in stop:
             if not isinstance(token, str):
                 ids.append(token)
@@ -150,24 +217,40 @@ class Model:
 
 
 def load(source: str | os.PathLike[str], dtype: str = "auto") -> Model:
-    """The model in a checkpoint folder, or in a run folder's latest checkpoint."""
-    checkpoint = find_checkpoint(source)
+    """From a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
+    hardware.start()
+    checkpoint = open_source(source)
+    tokenizer = checkpoint.tokenizer()
     if dtype == "auto":  # a CPU multiplies one row by bfloat16 weights slowly
         dtype = "bfloat16" if hardware.has_bfloat16() and not hardware.on_cpu() else "float32"
-    model = Transformer(checkpoint.manifest.model, Execution.parse({"dtype": dtype}))
+    model = Transformer(checkpoint.model, Execution.parse({"dtype": dtype}))
     sharding = jax.sharding.make_single_device_sharding(hardware.devices()[0])
 
     def like(weight: Weight) -> jax.ShapeDtypeStruct:
-        stored = "float32" if weight.kind == "scale" else dtype
+        stored = "float32" if weight.kind == "vector" else dtype
         return jax.ShapeDtypeStruct(weight.shape, stored, sharding=sharding)
 
-    params = checkpoint.load("params", jax.tree.map(like, layout_of(model.config)))
-    return Model(model, params, checkpoint.tokenizer())
+    params = checkpoint.params(jax.tree.map(like, layout_of(model.config)))
+    return Model(model, params, tokenizer)
 
 
 @jax.jit(static_argnums=0)
-def _logits(model: Transformer, params: Params, tokens: Tokens) -> jax.Array:
-    return model.logits(params, model.hidden(params, tokens)) * tokens.segments[..., None]
+def _logits(
+    model: Transformer, params: Params, tokens: Tokens, source: Tokens | None = None
+) -> jax.Array:
+    hidden = model.run(params, tokens, source=source).hidden
+    return model.readout(params)(hidden) * tokens.segments[..., None]
+
+
+@jax.jit(static_argnums=(0, 1))
+def _pool(model: Transformer, kind: str, params: Params, tokens: Tokens) -> jax.Array:
+    output = model.run(params, tokens, picks=tokens.ids[:, :1] * 0)
+    if kind == "classes":
+        return model.readout(params)(output.hidden)[:, 0]
+    states = output.states.astype("float32")
+    return (
+        states[:, 0] if kind == "first" else states.mean(1, where=tokens.segments[..., None] != 0)
+    )
 
 
 @jax.jit

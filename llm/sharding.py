@@ -4,6 +4,7 @@ One legend names the dimensions in every einsum, annotation and rule:
 
     B rows of a batch     T query positions    S key positions    V vocabulary
     D model width         F feed-forward width
+    E experts             R any other count: routes, classes, rows of a table
     N query heads         K key-value heads    G = N / K          H head size
 """
 
@@ -18,7 +19,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from llm.config import Config, Count
 from llm.errors import UserError
 
-_WHOLE: dict[str, tuple[str, ...]] = dict.fromkeys("BTSVDFNKGH", ())
+_WHOLE: dict[str, tuple[str, ...]] = dict.fromkeys("BTSVDFNKGHER", ())
 _ACTIVATION_RULES = _WHOLE | {"B": ("data", "fsdp")}
 _WEIGHT_RULES = _WHOLE | {"D": ("fsdp",)}
 

@@ -7,13 +7,15 @@ import numpy as np
 
 
 class Tokens(NamedTuple):
-    """Three int32 arrays of shape [B, T], on the host or on devices."""
+    """Arrays of shape [B, T], on the host or on devices."""
 
     ids: Any
     segments: Any
     """0 marks padding. A token sees only tokens of its own segment."""
     positions: Any
     """Counted from the start of the token's segment."""
+    noise: Any = None
+    """A random uint32 for each token, which turns dropout on."""
 
     @classmethod
     def padded(cls, rows: Sequence[Sequence[int]], length: int) -> Self:
@@ -31,3 +33,11 @@ class Batch(NamedTuple):
     """int32 [B, T]."""
     weights: Any
     """float32 [B, T]: how much each target counts in the loss."""
+    source: Tokens | None = None
+    """What an encoder-decoder encodes. A target sees the source segment of its own number."""
+    picks: Any = None
+    """int32 [B, P]: the places that have targets, if not all do. Targets are then [B, P] too."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(int((side.segments != 0).sum()) for side in (self.tokens, self.source) if side)

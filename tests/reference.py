@@ -28,13 +28,15 @@ def logits(config, params, ids):
 
     x = params["embedding"][list(ids)]
     for index in range(config.layers):
-        layer = params[f"layer_{index}"]
+        layer = params["decoder"][f"layer_{index}"]
         normed = norm(x, layer["attention_norm"])
         x = x + sum(head(normed, layer["attention"], n) for n in range(config.heads))
         normed, mlp = norm(x, layer["feed_forward_norm"]), layer["feed_forward"]
         gate = normed @ mlp["gate"]["kernel"]
         x = x + (gate * expit(gate) * (normed @ mlp["up"]["kernel"])) @ mlp["down"]["kernel"]
-    return norm(x, params["final_norm"]) @ params.get("unembedding", params["embedding"]).T
+    return (
+        norm(x, params["decoder"]["final_norm"]) @ params.get("unembedding", params["embedding"]).T
+    )
 
 
 def nats(config, params, ids, targets):

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,7 +23,7 @@ def tiny_model(execution=None, **changes):
     random = np.random.default_rng(0)
 
     def sample(weight):
-        return np.float32(random.normal(weight.kind == "scale", 0.3, weight.shape))
+        return np.float32(random.normal(weight.fill, 0.3, weight.shape))
 
     params = jax.tree.map(lambda weight: jax.numpy.asarray(sample(weight)), layout_of(config))
     return Transformer(config, Execution(**execution or {})), params
@@ -90,3 +92,27 @@ def assert_trees_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(np.asarray(b)).max())
 
     jax.tree.map(check, actual, expected)
+
+
+REFERENCES = Path(__file__).parent / "checkpoint/references"
+CASES = sorted(path.name for path in REFERENCES.iterdir())
+
+
+def reference_folder(case, root, **changes):
+    """A copy of a tiny model that transformers wrote, with a tokenizer and changes of config."""
+    folder = shutil.copytree(REFERENCES / case, root / case)
+    number_tokenizer(40).save(folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
+def reference_inputs(case):
+    """Ids, decoder ids or None, and the logits that transformers gave."""
+    with np.load(REFERENCES / case / "expected.npz") as stored:
+        return stored["ids"].tolist(), stored["decoder_ids"].tolist() or None, stored["logits"]
+
+
+def logits_of_row(model, ids, decoder_ids=None):
+    logits = model.logits([ids], decoder_ids=decoder_ids and [decoder_ids])[0]
+    return logits[0] if model.config.labels else logits

@@ -1,7 +1,6 @@
 """The checkpoints of a run: finding them, adding to them, and deleting the old ones."""
 
 import logging
-import os
 import shutil
 import time
 from collections.abc import Callable
@@ -10,8 +9,7 @@ from pathlib import Path
 
 from llm.checkpoint.folder import MANIFEST, Checkpoint
 from llm.config import Config, Count
-from llm.errors import UserError
-from llm.files import local_path, read_json, write_json
+from llm.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +28,6 @@ def checkpoints_of(run_dir: Path) -> dict[int, Checkpoint]:
         Checkpoint(path.parent) for path in sorted(run_dir.glob(f"checkpoints/[!.]*/{MANIFEST}"))
     ]
     return dict(sorted({each.manifest.step: each for each in found}.items()))
-
-
-def find_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    """A checkpoint folder, or a run folder's latest."""
-    path = local_path(source)
-    if (path / MANIFEST).is_file():
-        return Checkpoint(path)
-    if found := checkpoints_of(path):
-        return found[max(found)]
-    problem = "holds no finished Ropewalk checkpoint" if path.is_dir() else "is not a folder"
-    raise UserError(f"{source} {problem}; name a run folder or one of its checkpoints")
 
 
 class Series:

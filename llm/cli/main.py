@@ -14,7 +14,7 @@ from llm.errors import Diverged, Interrupted, UserError
 
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
-    help="Train transformers in JAX, and generate from them.",
+    help="Train transformers in JAX, convert them, and generate from them.",
     add_completion=False,
     pretty_exceptions_enable=False,
     **_STYLE,
@@ -28,6 +28,7 @@ RunFile = Annotated[str, Argument(metavar="CONFIG", help="A run file in YAML.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=2000.")
 ]
+_MODEL = "A run folder, a checkpoint, a Hugging Face folder or a Hub name."
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 
 
@@ -51,8 +52,21 @@ def train(
 
 
 @app.command()
+def convert(
+    source: Annotated[str, Argument(metavar="SOURCE", help=_MODEL)],
+    destination: Annotated[str, Argument(metavar="DEST", help="A folder that is new or empty.")],
+    to: Annotated[str, Option(help="ropewalk or hf.")] = "ropewalk",
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. By default the source's.")
+    ] = None,
+) -> None:
+    """Convert a checkpoint from or to the Hugging Face format."""
+    print(llm.convert(source, destination, to=to, dtype=dtype))
+
+
+@app.command()
 def generate(
-    model: Annotated[str, Argument(metavar="MODEL", help="A run folder or a checkpoint folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL)],
     prompt: Annotated[list[str], Option(help="Text to continue. Repeat it for a batch.")],
     max_new_tokens: Annotated[int, Option(help="The most tokens to add to a prompt.")] = 100,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
@@ -64,7 +78,8 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a trained model."""
-    results = llm.load(model, dtype=dtype).generate(
+    loaded = llm.load(model, dtype=dtype)
+    results = loaded.generate(
         prompt,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -80,7 +95,8 @@ def generate(
             json.dumps({"outputs": outputs, "decode_tokens_per_second": rate, "seed": results.seed})
         )
     else:
-        texts = (start + result.text for start, result in zip(prompt, results, strict=True))
+        starts = prompt if loaded.config.type == "decoder" else [""] * len(prompt)
+        texts = (start + result.text for start, result in zip(starts, results, strict=True))
         print(*texts, sep="\n\n---\n\n")
         messages.console.print(f"{rate:,.0f} tokens/s, seed {results.seed}")
 

@@ -1,8 +1,8 @@
 """Packs documents into rows and rows into batches. Batch n depends only on the seed and n."""
 
-import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import grain
 import jax
@@ -10,6 +10,20 @@ import numpy as np
 
 from llm.data.store import TokenStore
 from llm.tokens import Batch, Tokens
+
+
+class Rows(NamedTuple):
+    """One epoch of a source."""
+
+    count: int  # type: ignore[assignment]
+    read: Callable[[int, int, np.random.Generator], Batch]
+    """From the row's number (padding past `count`), a number for the epoch, and random draws."""
+
+
+def packed_rows(store: TokenStore, length: int) -> Rows:
+    """Each epoch starts the ring elsewhere, so that documents are cut in other places."""
+    count = -(-store.tokens // length)
+    return Rows(count, lambda row, turn, _: packed_row(store, length, row, turn % store.tokens))
 
 
 def packed_row(store: TokenStore, length: int, row: int, turn: int = 0) -> Batch:
@@ -28,46 +42,48 @@ def packed_row(store: TokenStore, length: int, row: int, turn: int = 0) -> Batch
     return Batch(tokens, ids[1:], (real & ~starts[1:]).astype(np.float32))
 
 
-def row_count(store: TokenStore, length: int) -> int:
-    return -(-store.tokens // length)
-
-
 def training_batches(
-    mixture: Sequence[tuple[TokenStore, float]], batch_size: int, length: int, seed: int
+    mixture: Sequence[tuple[Rows, float]], batch_size: int, seed: int, noisy: bool = False
 ) -> grain.MapDataset[Batch]:
     """Endless. Each source supplies its weight's share of the rows, in epochs of its own."""
-    sources = [_epochs(store, length, [seed, n]) for n, (store, _) in enumerate(mixture)]
-    rows = grain.MapDataset.mix(sources, [weight for _, weight in mixture])
-    return rows.batch(batch_size, drop_remainder=True, batch_fn=_stack)
+    sources = [_epochs(rows, [seed, n], noisy) for n, (rows, _) in enumerate(mixture)]
+    mixed = grain.MapDataset.mix(sources, [weight for _, weight in mixture])
+    return mixed.batch(batch_size, drop_remainder=True, batch_fn=_stack)
 
 
-def validation_batches(
-    store: TokenStore, batch_size: int, length: int, limit: int | None
-) -> grain.MapDataset[Batch]:
+def validation_batches(rows: Rows, batch_size: int, limit: int | None) -> grain.MapDataset[Batch]:
     """All rows, or `limit` batches of rows spread evenly. Padding fills the last batch."""
-    total = row_count(store, length)
-    count = min(total, batch_size * (limit or sys.maxsize))
-    rows = grain.MapDataset.range(count + -count % batch_size)
-    rows = rows.map(lambda n: packed_row(store, length, n * total // count))
-    return rows.batch(batch_size, batch_fn=_stack)
+    count = min(rows.count, batch_size * (limit or sys.maxsize))
+    chosen = grain.MapDataset.range(count + -count % batch_size).map(
+        lambda n: n * rows.count // count
+    )
+    read = chosen.map(lambda row: rows.read(row, 0, np.random.default_rng(row)))
+    return read.batch(batch_size, batch_fn=_stack)
 
 
 def prefetched(batches: grain.MapDataset) -> grain.DatasetIterator:
     return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
 
 
-def _epochs(store: TokenStore, length: int, seed: list[int]) -> grain.MapDataset[Batch]:
-    rows = row_count(store, length)
-
-    @functools.lru_cache(maxsize=2)
+def _epochs(rows: Rows, seed: list[int], noisy: bool) -> grain.MapDataset[Batch]:
     def draw(epoch: int) -> int:
         return int(np.random.SeedSequence([*seed, epoch]).generate_state(1, np.uint64)[0])
 
     def read(index: int, row: int) -> Batch:
-        # Each epoch starts the ring elsewhere, so that documents are cut in other places.
-        return packed_row(store, length, row, turn=draw(index // rows) % store.tokens)
+        random = np.random.default_rng([*seed, index, 1])
+        batch = rows.read(row, draw(index // rows.count), random)
 
-    return grain.MapDataset.range(rows).shuffle(draw(0) >> 32).repeat().map_with_index(read)
+        def with_noise(tokens: Tokens) -> Tokens:
+            return tokens._replace(
+                noise=random.integers(2**32, size=len(tokens.ids), dtype=np.uint32)
+            )
+
+        if not noisy:
+            return batch
+        source = batch.source and with_noise(batch.source)
+        return batch._replace(tokens=with_noise(batch.tokens), source=source)
+
+    return grain.MapDataset.range(rows.count).shuffle(draw(0) >> 32).repeat().map_with_index(read)
 
 
 def _stack(rows: Sequence[Batch]) -> Batch:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from llm.config import Config
-from llm.data.readers import File, ReadOptions, find
+from llm.data.readers import Columns, File, ReadOptions, find
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.data.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
 from llm.errors import UserError
@@ -39,7 +39,7 @@ class DataConfig(ReadOptions):
             raise ValueError("validation counts each token once, so its sources take no weight")
         return self
 
-    def files(self, sources: tuple[Source, ...]) -> list[File]:
+    def files(self, sources: tuple[Source, ...], columns: Columns | None = None) -> list[File]:
         """Each file once, however many patterns match it."""
         found: dict[Any, File] = {}
         for source in sources:
@@ -48,14 +48,14 @@ class DataConfig(ReadOptions):
             options = ReadOptions(**{name: getattr(owner, name) for name, owner in owners.items()})
             for pattern in source.path:
                 for path in find(pattern):
-                    found.setdefault((path.resolve(), options), File(path, options))
+                    found.setdefault((path.resolve(), options), File(path, options, columns))
         return list(found.values())
 
-    def mixture(self) -> list[tuple[list[File], float]]:
+    def mixture(self, columns: Columns | None = None) -> list[tuple[list[File], float]]:
         """Weighted groups of training files. Sources without weights are pooled."""
         if self.train[0].weight is None:
-            return [(self.files(self.train), 1.0)]
-        return [(self.files((source,)), source.weight or 0.0) for source in self.train]
+            return [(self.files(self.train, columns), 1.0)]
+        return [(self.files((source,), columns), source.weight or 0.0) for source in self.train]
 
 
 class TokenizerConfig(Config):
@@ -71,12 +71,12 @@ class TokenizerConfig(Config):
             raise ValueError("give either path (with eos_token, if needed) or vocab_size")
         return self
 
-    def build(self, files: list[File]) -> Tokenizer:
+    def build(self, files: list[File], special_tokens: tuple[str, ...] = ()) -> Tokenizer:
         if self.path:
             return load_tokenizer(self.path, self.eos_token)
         if arrays := [file.path for file in files if file.holds_tokens]:
             raise UserError(f"{arrays[0]} holds ids; set `tokenizer` to the one that made them")
-        return train_tokenizer(files, self.vocab_size or 8192)
+        return train_tokenizer(files, self.vocab_size or 8192, special_tokens)
 
 
 TokenizerOrPath = Annotated[TokenizerConfig, _PathAlone]

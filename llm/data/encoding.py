@@ -55,7 +55,6 @@ def _groups(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
     """A document is the tokenizer's own prefix, the text, and one end token."""
-    ending = tokenizer.suffix or ([] if tokenizer.eos_id is None else [tokenizer.eos_id])
     # Many tokenizers put a space before a text. To keep it out of the middle of a document, a
     # later piece is encoded behind an anchor, whose tokens are then dropped.
     anchors = dict(zip("a0\n", tokenizer.encode_plain(list("a0\n")), strict=True))
@@ -73,8 +72,11 @@ def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
     for piece, row in zip(group, rows, strict=True):
         row = tokenizer.prefix + row if piece.first else without_anchor(row, piece.text)
         if piece.last:
-            row += ending
-        if piece.first and row:
+            row += tokenizer.ending
+        if piece.label is not None:
+            row = [piece.label]
+        if piece.first:
+            row = row or [0]  # a document never vanishes, since pairs are counted off in twos
             starts.append(len(ids))
         ids += row
     return Chunk(np.array(ids, np.int64), np.array(starts, np.int64))

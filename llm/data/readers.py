@@ -1,36 +1,33 @@
 """Finds the files that a run names, and reads their documents in bounded memory."""
 
-import bz2
-import contextlib
 import glob
-import gzip
-import io
-import itertools
-import json
-import lzma
+import logging
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
 
 from llm.config import Config
+from llm.data.formats import (
+    DECOMPRESSORS,
+    RECORD_FORMATS,
+    check_utf8,
+    format_of,
+    naming,
+    open_text,
+    records,
+)
 from llm.errors import UserError
 from llm.files import local_path
 
-PIECE_LENGTH = 1 << 16
-MAX_JSON_LENGTH = 1 << 28  # characters in one line of JSON Lines, or in one JSON array
+log = logging.getLogger(__name__)
 
-_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda path: _arrow().input_stream(str(path), compression="zstd"),
-}
+PIECE_LENGTH = 1 << 16
+
 _LAST_WORD_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
@@ -43,13 +40,22 @@ class ReadOptions(Config):
     """The type of the ids in a `.bin` file."""
 
 
+class Columns(NamedTuple):
+    """The two fields that make a record an example."""
+
+    fields: tuple[str, str]
+    labels: tuple[str, ...] = ()
+    """If given, the second field is one of these and not a text."""
+
+
 class File(NamedTuple):
     path: Path
     options: ReadOptions = ReadOptions()
+    columns: Columns | None = None
 
     @property
     def holds_tokens(self) -> bool:
-        return _format(self.path) in (".npy", ".bin")
+        return not self.columns and format_of(self.path) in (".npy", ".bin")
 
 
 class Piece(NamedTuple):
@@ -58,6 +64,8 @@ class Piece(NamedTuple):
     text: str
     first: bool
     last: bool
+    label: int | None = None
+    """If set, the document is this one number."""
 
 
 def find(pattern: str) -> list[Path]:
@@ -78,17 +86,16 @@ def find(pattern: str) -> list[Path]:
 
 def pieces(file: File) -> Iterator[Piece]:
     """The file's documents, in pieces of bounded length. Blank documents are left out."""
-    kind = _format(file.path)
-    if kind in (".csv", ".tsv", ".arrow", ".zip", ".tar"):
+    kind = format_of(file.path)
+    if file.columns:
+        with naming(file.path):
+            yield from _examples(file.path, file.columns)
+        return
+    if kind in (".arrow", ".zip", ".tar"):
         raise UserError(f"{file.path}: {kind} is not read; use text, JSON Lines or Parquet")
-    if kind == ".parquet":
-        stream = _whole(_parquet_texts(file))
-    elif kind in (".jsonl", ".ndjson", ".json"):
-        stream = _whole(_json_texts(file))
-    else:
-        stream = _text_stream(file)
+    stream = _whole(_record_texts(file)) if kind in RECORD_FORMATS else _text_stream(file)
     text, first = "", True
-    with _naming(file.path):
+    with naming(file.path):
         for addition, last in stream:
             text, start = text + addition, 0
             while len(text) - start > PIECE_LENGTH:
@@ -107,10 +114,10 @@ def pieces(file: File) -> Iterator[Piece]:
 def token_array(file: File) -> np.ndarray:
     """A memory map of the ids: [tokens], or [documents, tokens]."""
     path, dtype = file.path, np.dtype(file.options.token_dtype)
-    if path.suffix.lower() in _DECOMPRESSORS:
+    if path.suffix.lower() in DECOMPRESSORS:
         raise UserError(f"{path}: decompress token arrays first")
-    with _naming(path):
-        if _format(path) == ".npy":
+    with naming(path):
+        if format_of(path) == ".npy":
             try:
                 array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
             except ValueError as error:
@@ -128,33 +135,6 @@ def token_array(file: File) -> np.ndarray:
     return array
 
 
-def _format(path: Path) -> str:
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _DECOMPRESSORS else name).suffix
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{path}: cannot be read: {error}") from None
-
-
-def _open_text(path: Path) -> IO[str]:
-    """Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
-    raw = _DECOMPRESSORS.get(path.suffix.lower(), lambda path: path.open("rb"))(path)
-    return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
-
-
-def _check_utf8(text: str, path: Path, line: int) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
-
-
 def _whole(texts: Iterator[str]) -> Iterator[tuple[str, bool]]:
     return ((text, True) for text in texts)
 
@@ -162,9 +142,9 @@ def _whole(texts: Iterator[str]) -> Iterator[tuple[str, bool]]:
 def _text_stream(file: File) -> Iterator[tuple[str, bool]]:
     """Stretches of text, each with whether it ends a document."""
     separator, held, line = file.options.separator, "", 1
-    with _open_text(file.path) as text:
+    with open_text(file.path) as text:
         while block := text.read(PIECE_LENGTH):
-            _check_utf8(block, file.path, line)
+            check_utf8(block, file.path, line)
             line += block.count("\n")
             if separator:
                 *documents, block = (held + block).split(separator)
@@ -175,66 +155,29 @@ def _text_stream(file: File) -> Iterator[tuple[str, bool]]:
     yield held, True
 
 
-def _json_texts(file: File) -> Iterator[str]:
-    for place, row in _json_rows(file.path):
-        if not isinstance(row, dict):
-            raise UserError(f'{place}: expected an object such as {{"text": "..."}}')
-        field = _field(list(row), file.options.text_field, place)
-        yield _checked_text(row[field], field, place)
+def _record_texts(file: File) -> Iterator[str]:
+    field = file.options.text_field
+    return (_checked_text(text, field, place) for place, (text,) in records(file.path, [field]))
 
 
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each row of JSON Lines, or of one JSON array, with the place to name in an error."""
-
-    def parse(text: str, line: int) -> Any:
-        if len(text) > MAX_JSON_LENGTH:
-            raise UserError(f"{path}:{line}: a JSON value may have {MAX_JSON_LENGTH:,} characters")
-        _check_utf8(text, path, line)
-        try:
-            return json.loads(text.rstrip())
-        except json.JSONDecodeError as error:
-            place = f"{path}:{line + error.lineno - 1}"
-            raise UserError(f"{place}: not valid JSON: {error.msg}, column {error.colno}") from None
-        except (RecursionError, ValueError) as error:
-            raise UserError(f"{path}:{line}: JSON that cannot be read: {error}") from None
-
-    with _open_text(path) as file:
-        lines = enumerate(iter(lambda: file.readline(MAX_JSON_LENGTH + 1), ""), 1)
-        for index, (line, text) in enumerate(pair for pair in lines if not pair[1].isspace()):
-            if index == 0 and text.lstrip().startswith("["):
-                rows = parse(text + file.read(MAX_JSON_LENGTH), line)
-                yield from ((f"{path}: item {n}", row) for n, row in enumerate(rows, 1))
-            else:
-                yield f"{path}:{line}", parse(text, line)
-
-
-def _parquet_texts(file: File) -> Iterator[str]:
-    arrow = _arrow()
-    try:
-        with arrow.parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
-            field = _field(table.schema_arrow.names, file.options.text_field, str(file.path))
-            batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
-            values = itertools.chain.from_iterable(batch[0].to_pylist() for batch in batches)
-            for number, value in enumerate(values, 1):
-                yield _checked_text(value, field, f"{file.path}: row {number}")
-    except (arrow.ArrowException, UnicodeDecodeError) as error:
-        raise OSError(error) from error
-
-
-def _arrow() -> Any:
-    """Imported late: it starts a thread, and `hardware.start` must come before any."""
-    import pyarrow.parquet
-
-    return pyarrow
-
-
-def _field(names: list[str], wanted: str, place: str) -> str:
-    if wanted in names:
-        return wanted
-    alike = [name for name in names if name.strip().lower() == wanted.lower()]
-    if len(alike) != 1:
-        raise UserError(f"{place}: no field {wanted!r} among {names[:20]}; set text_field")
-    return alike[0]
+def _examples(path: Path, columns: Columns) -> Iterator[Piece]:
+    """Two pieces for each record."""
+    (first, second), empty = columns.fields, 0
+    labels = {label.lower(): n for n, label in enumerate(columns.labels)}
+    labels |= {label: n for n, label in enumerate(columns.labels)}
+    for place, (text, answer) in records(path, columns.fields):
+        texts, label = [_checked_text(text, first, place)], None
+        if not labels:
+            texts.append(_checked_text(answer, second, place))
+        elif (label := labels.get(name := str(answer).strip(), labels.get(name.lower()))) is None:
+            raise UserError(f"{place}: label {answer!r:.60} is not among objective.labels")
+        if all(map(str.strip, texts)):
+            yield Piece(texts[0], True, True)
+            yield Piece("" if labels else texts[1], True, True, label)
+        else:
+            empty += 1
+    if empty:
+        log.warning("%s: left out %d records with an empty text", path, empty)
 
 
 def _checked_text(value: Any, field: str, place: str) -> str:

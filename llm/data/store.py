@@ -58,6 +58,13 @@ class TokenStore:
             ids[shards == shard] = self._shards[shard][offsets[shards == shard]]
         return ids, self.starts[np.searchsorted(self.starts, indices, "right") - 1] == indices
 
+    def document(self, number: int) -> list[int]:
+        start, end = [*self.starts[number : number + 2], self.tokens][:2]
+        return self.read(np.arange(start, end))[0].tolist()
+
+    def document_lengths(self) -> np.ndarray:
+        return np.diff(self.starts, append=self.tokens)
+
 
 def open_store(files: Sequence[File], tokenizer: Tokenizer, cache: str | None = None) -> TokenStore:
     """The store of these files, built first if it is missing, damaged or out of date."""
@@ -86,7 +93,7 @@ def open_store(files: Sequence[File], tokenizer: Tokenizer, cache: str | None = 
 
 
 def cache_key(files: Sequence[File], *details: Any) -> str:
-    named = [(str(file.path.absolute()), dict(file.options)) for file in files]
+    named = [(str(file.path.absolute()), dict(file.options), file.columns) for file in files]
     return hashlib.sha256(json.dumps([named, details]).encode()).hexdigest()[:24]
 
 

@@ -6,17 +6,25 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import sentencepiece
 import tokenizers
 
-from llm import hardware
+from llm import hardware, hub
 from llm.errors import UserError
-from llm.files import local_path, read_json
+from llm.files import read_json_object, write_atomically
 
+FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
+COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "config.json",
+)
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"
 
 
 class Tokenizer(abc.ABC):
@@ -28,9 +36,11 @@ class Tokenizer(abc.ABC):
     prefix: list[int]
     suffix: list[int]
     """The special tokens that the tokenizer itself puts around a text."""
+    companions: dict[str, bytes]
+    """The files of `COMPANIONS` that came with it. They travel through checkpoints to exports."""
 
     def __init__(self, eos_token: str | None) -> None:
-        self.eos_token = eos_token
+        self.eos_token, self.companions = eos_token, {}
         self.eos_id = None if eos_token is None else self.id_of(eos_token)
         if eos_token is not None and self.eos_id is None:
             raise UserError(f"the tokenizer has no token {eos_token!r}; correct its eos_token")
@@ -46,8 +56,44 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def id_of(self, token: str) -> int | None: ...
 
+    @abc.abstractmethod
+    def token_of(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+
     def encode(self, text: str) -> list[int]:
         return self.prefix + self.encode_plain([text])[0] + self.suffix
+
+    @property
+    def ending(self) -> list[int]:
+        """What closes a document, or the input of an encoder."""
+        return self.suffix or ([] if self.eos_id is None else [self.eos_id])
+
+    @property
+    def frame(self) -> list[int]:
+        return self.prefix + self.ending
+
+    @property
+    def mask_token(self) -> str | None:
+        return next(
+            (token for token in ("[MASK]", "<mask>") if self.id_of(token) is not None), None
+        )
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Those of the checkpoint's generation settings, and the end token."""
+        settings = self.settings("generation_config.json") or self.settings("config.json")
+        named = settings.get("eos_token_id")
+        ids = [*(named if isinstance(named, list) else [named]), self.eos_id]
+        return list(
+            dict.fromkeys(n for n in ids if isinstance(n, int) and 0 <= n < self.vocab_size)
+        )
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return json.loads(self.companions.get(name, "{}"))
+
+    def save(self, folder: Path) -> None:
+        for name, content in (self.companions | {self.file_name: self.content}).items():
+            write_atomically(folder / name, content)
 
     @property
     def vocab_size(self) -> int:
@@ -68,7 +114,7 @@ class SentencePiece(Tokenizer):
         self.prefix, self.suffix = [model.bos_id()] if model.bos_id() >= 0 else [], []
         # SentencePiece writes a space as U+2581, so a real U+2581 would come back as a space.
         # A lossless model spells it in bytes. Others keep the ids that their weights know.
-        mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         lossless = model.is_byte(mark[0]) and model.normalize("a") == "a"
         self._mark = mark if lossless else None
         own = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else None
@@ -77,8 +123,8 @@ class SentencePiece(Tokenizer):
     def encode_plain(self, texts: list[str]) -> list[list[int]]:
         rows = self._model.encode(texts, num_threads=hardware.cores())
         for index, text in enumerate(texts):
-            if self._mark and _SPACE_MARK in text:
-                first, *others = self._model.encode(text.split(_SPACE_MARK))
+            if self._mark and SPACE_MARK in text:
+                first, *others = self._model.encode(text.split(SPACE_MARK))
                 rows[index] = first + [token for part in others for token in self._mark + part]
         return rows
 
@@ -88,6 +134,9 @@ class SentencePiece(Tokenizer):
     def id_of(self, token: str) -> int | None:
         found = self._model.piece_to_id(token)
         return found if self._model.id_to_piece(found) == token else None
+
+    def token_of(self, token_id: int) -> str:
+        return self._model.id_to_piece(token_id)
 
 
 class JsonTokenizer(Tokenizer):
@@ -115,20 +164,26 @@ class JsonTokenizer(Tokenizer):
     def id_of(self, token: str) -> int | None:
         return self._model.token_to_id(token)
 
+    def token_of(self, token_id: int) -> str:
+        return str(self._model.id_to_token(token_id))
+
 
 def load_tokenizer(source: str | Path, eos_token: str | None = None) -> Tokenizer:
-    """From a SentencePiece model, a `tokenizer.json`, or a folder that holds one."""
-    path = local_path(source)
-    candidates = [path / JsonTokenizer.file_name, path / SentencePiece.file_name, path]
-    file = next((candidate for candidate in candidates if candidate.is_file()), None)
+    """From a SentencePiece model, a `tokenizer.json`, or a folder or Hub model that holds one."""
+    path = hub.fetch(source, FILES + COMPANIONS)
+    file = next((each for each in [*map(path.joinpath, FILES), path] if each.is_file()), None)
     if file is None:
-        raise UserError(f"{source}: no tokenizer here; name a tokenizer.json or a .model file")
-    settings = file.with_name("tokenizer_config.json")
+        raise UserError(f"{source}: no tokenizer here; it needs a tokenizer.json or a .model file")
+    beside = [file.with_name(name) for name in COMPANIONS] if file.name in FILES else []
+    beside = [each for each in beside if each.is_file()]
+    settings = {each.name: read_json_object(each) for each in beside if each.suffix == ".json"}
     try:
-        if eos_token is None and settings.is_file():
-            named = read_json(settings).get("eos_token")
+        if eos_token is None:
+            named = settings.get("tokenizer_config.json", {}).get("eos_token")
             eos_token = named["content"] if isinstance(named, dict) else named
         kind = JsonTokenizer if file.suffix.lower() == ".json" else SentencePiece
-        return kind(file.read_bytes(), eos_token)
+        tokenizer = kind(file.read_bytes(), eos_token)
     except Exception as error:  # the tokenizers library raises the base class
         raise UserError(f"{file}: cannot be used as a tokenizer: {error}") from None
+    tokenizer.companions = {each.name: each.read_bytes() for each in beside}
+    return tokenizer

@@ -24,9 +24,14 @@ _SENTENCE_LENGTH = 2048
 _RESERVED = 3 + 256  # <unk>, <s>, </s> and the bytes
 
 
-def train_tokenizer(files: Sequence[File], vocab_size: int) -> SentencePiece:
+def train_tokenizer(
+    files: Sequence[File], vocab_size: int, special_tokens: Sequence[str] = ()
+) -> SentencePiece:
     """BPE with byte fallback and no normalisation. A small corpus may give fewer tokens."""
-    cached = cache_folder("tokenizers") / f"{cache_key(files, stamps(files), vocab_size)}.model"
+    if (free := vocab_size - _RESERVED - len(special_tokens)) < 32:
+        raise UserError(f"tokenizer.vocab_size must be at least {vocab_size - free + 32} here")
+    key = cache_key(files, stamps(files), vocab_size, special_tokens)
+    cached = cache_folder("tokenizers") / f"{key}.model"
     if cached.exists():
         return SentencePiece(cached.read_bytes())
     sentences = _sample(files)
@@ -35,11 +40,12 @@ def train_tokenizer(files: Sequence[File], vocab_size: int) -> SentencePiece:
     log.info("training a tokenizer of %s tokens", f"{vocab_size:,}")
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(_without_rare_characters(sentences, vocab_size)),
+        sentence_iterator=iter(_without_rare_characters(sentences, free // 2)),
         model_writer=model,
         model_type="bpe",
         vocab_size=vocab_size,
         hard_vocab_limit=False,
+        user_defined_symbols=list(special_tokens),
         byte_fallback=True,
         normalization_rule_name="identity",
         add_dummy_prefix=False,
@@ -61,7 +67,7 @@ def _sample(files: Sequence[File]) -> list[str]:
     kept: list[tuple[float, str]] = []
     length = 0
     for file in files:
-        for text, _, _ in pieces(file):
+        for text, *_ in pieces(file):
             for start in range(0, len(text), _SENTENCE_LENGTH):
                 sentence = text[start : start + _SENTENCE_LENGTH]
                 heapq.heappush(kept, (draw(), sentence))
@@ -71,12 +77,12 @@ def _sample(files: Sequence[File]) -> list[str]:
     return [sentence for _, sentence in kept]
 
 
-def _without_rare_characters(sentences: list[str], vocab_size: int) -> list[str]:
-    """Keeps half of the vocabulary for merges, however many characters the script has.
+def _without_rare_characters(sentences: list[str], most: int) -> list[str]:
+    """Keeps the `most` commonest, which leaves room for merges in any script.
 
     The others become tabs, which SentencePiece takes as bounds, and are later spelt in bytes.
     """
     counts = np.bincount(np.frombuffer("".join(sentences).encode("utf-32-le"), np.uint32))
     by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    rare = dict.fromkeys(by_count[(vocab_size - _RESERVED) // 2 :].tolist(), "\t")
+    rare = dict.fromkeys(by_count[most:].tolist(), "\t")
     return [sentence.translate(rare) for sentence in sentences] if rare else sentences

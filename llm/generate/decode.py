@@ -44,17 +44,26 @@ def decode(
     capacity: int | None = None,
 ) -> tuple[list[list[int]], float]:
     """Each prompt's new ids, up to and with a stop token, and the seconds that the loop took."""
+    source = None
+    if model.config.encoder_layers:
+        source = padded(model, prompts)
+        prompts = [[model.config.start_id]] * len(prompts)
     longest = max(map(len, prompts))
+    model.config.check_length(longest + limit)
     capacity = capacity or _bucket(longest + limit, block_size())
     if longest + limit > capacity:
         raise UserError(f"{longest} tokens and {limit} new ones overflow a cache of {capacity}")
-    tokens = Tokens.padded(prompts, min(_bucket(longest, 16), capacity))
-    state = _prefill(model, capacity, params, tokens)
+    state = _prefill(model, capacity, params, padded(model, prompts), source, limit)
     loop = functools.partial(_loop, model, sampling, params, rules)
     state = jax.block_until_ready(loop(state, 0))  # compiles, and takes no step
     started = time.perf_counter()
     output = np.asarray(loop(state, limit).output)
     return [row[row >= 0].tolist() for row in output], time.perf_counter() - started
+
+
+def padded(model: Transformer, rows: Sequence[Sequence[int]]) -> Tokens:
+    model.config.check_length(longest := max(map(len, rows)))
+    return Tokens.padded(rows, _bucket(longest, 16))
 
 
 def _bucket(length: int, smallest: int) -> int:
@@ -64,12 +73,19 @@ def _bucket(length: int, smallest: int) -> int:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _prefill(model: Transformer, capacity: int, params: Params, tokens: Tokens) -> _State:
-    rows = len(tokens.ids)
-    hidden, cache = model.extend(params, tokens, model.empty_cache(rows, capacity))
-    last = jnp.take_along_axis(hidden, jnp.maximum(cache.lengths - 1, 0)[:, None, None], axis=1)
-    logits = model.logits(params, last)[:, 0]
-    return _State(cache, logits, jnp.full((rows, capacity), -1, jnp.int32), cache.lengths > 0)
+def _prefill(
+    model: Transformer,
+    capacity: int,
+    params: Params,
+    tokens: Tokens,
+    source: Tokens | None,
+    limit: int,
+) -> _State:
+    rows, lengths = len(tokens.ids), tokens.segments.sum(-1)
+    cache = model.empty_cache(rows, capacity)._replace(final_lengths=lengths + limit)
+    last = jnp.maximum(lengths - 1, 0)[:, None]
+    logits, cache = model.extend(params, tokens, cache, source=source, picks=last)
+    return _State(cache, logits[:, 0], jnp.full((rows, capacity), -1, jnp.int32), cache.lengths > 0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
@@ -92,7 +108,7 @@ def _loop(
         running = state.running & ~rules.stops[ids]
         column = ids[:, None]
         tokens = Tokens(column, running[:, None].astype(jnp.int32), jnp.zeros_like(column))
-        hidden, cache = model.extend(params, tokens, state.cache)
-        return step + 1, _State(cache, model.logits(params, hidden)[:, 0], output, running)
+        logits, cache = model.extend(params, tokens, state.cache)
+        return step + 1, _State(cache, logits[:, 0], output, running)
 
     return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))[1]

@@ -1,73 +1,73 @@
-"""One transformer layer: attention, then a feed-forward, each on a normed residual stream."""
+"""One transformer layer: attention, cross-attention if there is an encoder, and a feed-forward."""
+
+import dataclasses
+from typing import NamedTuple
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from jax import Array
 
+from llm.model.attention import Attention, View
 from llm.model.config import Execution, ModelConfig
-from llm.model.layers import Linear, RMSNorm
-from llm.model.weights import INIT_STD
-from llm.ops.attention import attention
+from llm.model.feed_forward import FeedForward, Mixture
+from llm.model.layers import Norm
 from llm.ops.attention.mask import Mask
+from llm.ops.dropout import dropout
+from llm.ops.experts import Routing
 from llm.ops.kv_cache import LayerCache
-from llm.ops.rope import Rotation, rotate
 
 
-def _residual_std(config: ModelConfig) -> float:
-    """Keeps the initial variance of the residual stream independent of depth."""
-    return INIT_STD / (2 * config.layers) ** 0.5
+class Context(NamedTuple):
+    """What all layers of a stack share."""
+
+    view: View
+    noise: Array | None
+    memory: Array | None
+    """An encoder's output; None if there is none, or if its keys and values are cached."""
+    memory_mask: Mask | None
 
 
-class Attention(nn.Module):
-    config: ModelConfig
-    execution: Execution
+class Trace(NamedTuple):
+    """What a layer leaves behind, besides its output."""
 
-    @nn.compact
-    def __call__(
-        self, x: Array, mask: Mask, rotation: Rotation, cache: LayerCache | None
-    ) -> tuple[Array, LayerCache | None]:
-        c = self.config
-        q = Linear("BTD,DNH->BTNH", (c.width, c.heads, c.head_size), name="query")(x)
-        k = Linear("BTD,DKH->BTKH", (c.width, c.kv_heads, c.head_size), name="key")(x)
-        v = Linear("BTD,DKH->BTKH", (c.width, c.kv_heads, c.head_size), name="value")(x)
-        if c.qk_norm:
-            q = RMSNorm("H", c.norm_eps, name="query_norm")(q)
-            k = RMSNorm("H", c.norm_eps, name="key_norm")(k)
-        q, k = rotate(q, rotation), rotate(k, rotation)
-        if cache is not None:
-            assert mask.offsets is not None
-            k, v = cache = cache.write(k, v, mask.offsets)
-        mixed = attention(q, k, v, mask, self.execution.attention)
-        shape = (c.heads, c.head_size, c.width)
-        return Linear("BTNH,NHD->BTD", shape, _residual_std(c), name="output")(mixed), cache
-
-
-class FeedForward(nn.Module):
-    """SwiGLU."""
-
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        c = self.config
-        gate = Linear("BTD,DF->BTF", (c.width, c.ffn_width), name="gate")(x)
-        up = Linear("BTD,DF->BTF", (c.width, c.ffn_width), name="up")(x)
-        hidden = (jax.nn.silu(gate.astype(jnp.float32)) * up).astype(x.dtype)
-        return Linear("BTF,FD->BTD", (c.ffn_width, c.width), _residual_std(c), name="down")(hidden)
+    cache: LayerCache | None = None
+    memory: LayerCache | None = None
+    routing: Routing | None = None
 
 
 class Block(nn.Module):
     config: ModelConfig
     execution: Execution
+    window: int | None
+    sparse: bool
 
     @nn.compact
     def __call__(
-        self, x: Array, mask: Mask, rotation: Rotation, cache: LayerCache | None
-    ) -> tuple[Array, LayerCache | None]:
-        c = self.config
-        normed = RMSNorm("D", c.norm_eps, name="attention_norm")(x)
-        mixed, cache = Attention(c, self.execution, name="attention")(normed, mask, rotation, cache)
-        x += mixed
-        normed = RMSNorm("D", c.norm_eps, name="feed_forward_norm")(x)
-        return x + FeedForward(c, name="feed_forward")(normed), cache
+        self, x: Array, index: Array | int, context: Context, before: Trace
+    ) -> tuple[Array, Trace]:
+        c, placement = self.config, self.config.norm_placement
+
+        def enter(x: Array, name: str) -> Array:
+            return x if placement == "post" else Norm(c, name=f"{name}_norm")(x)
+
+        def leave(x: Array, y: Array, name: str, site: int) -> Array:
+            if placement == "sandwich":
+                y = Norm(c, name=f"{name}_output_norm")(y)
+            x += dropout(y, c.dropout, context.noise, 3 * index + site) * c.residual_scale
+            return Norm(c, name=f"{name}_norm")(x) if placement == "post" else x
+
+        mask = dataclasses.replace(context.view.mask, window=self.window)
+        y, attend = enter(x, "attention"), Attention(c, self.execution, name="attention")
+        y, cache = attend(y, y, context.view._replace(mask=mask), before.cache)
+        x, memory, routing = leave(x, y, "attention", 1), None, None
+
+        if context.memory_mask:
+            y, attend = enter(x, "cross"), Attention(c, self.execution, name="cross")
+            y, memory = attend(y, context.memory, View(context.memory_mask), before.memory)
+            x = leave(x, y, "cross", 2)
+
+        y = enter(x, "feed_forward")
+        if self.sparse:
+            y, routing = Mixture(c, name="experts")(y, mask.query_segments != 0)
+        else:
+            y = FeedForward(c, c.ffn_width, name="feed_forward")(y)
+        return leave(x, y, "feed_forward", 3), Trace(cache, memory, routing)

@@ -5,60 +5,152 @@ from typing import Annotated, Literal, Self
 import pydantic
 
 from llm.config import Config, Count
+from llm.errors import UserError
 from llm.ops.attention import Backend
+from llm.ops.positions import Buckets, Position
 from llm.ops.rope import Rope
 
 type DType = Literal["auto", "float32", "bfloat16"]
 Size = Annotated[int, pydantic.Field(ge=0, lt=2**31)]  # 0 stands for "left out"
 
 
-class ModelConfig(Config):
-    """The architecture. Sizes that are left out follow from the width."""
+class Experts(Config):
+    count: int = pydantic.Field(default=8, gt=0, le=4096)
+    active: Count = 2
+    width: Size = 0
+    """Of each expert. By default `ffn_width`."""
+    shared_width: Size = 0
+    """Of one more expert that every token passes, behind a sigmoid gate."""
+    normalise: bool = True
+    """Whether the chosen experts' weights are made to sum to 1."""
+    dense_layers: tuple[int, ...] = ()
+    balance_loss: pydantic.NonNegativeFloat = 0.01
+    z_loss: pydantic.NonNegativeFloat = 0.001
 
+
+class ModelConfig(Config):
+    """The architecture. The defaults give a Llama, and sizes left out follow from the width."""
+
+    type: Literal["decoder", "encoder", "encoder_decoder"] = "decoder"
     width: Count = 384
     layers: int = pydantic.Field(default=6, gt=0, le=1024)
-    heads: Size = 0
-    kv_heads: Size = 0
-    head_size: Size = 0
-    ffn_width: Size = 0
+    encoder_layers: int = pydantic.Field(default=0, ge=0, le=1024)
+    """Of an encoder-decoder, whose decoder has `layers`. By default as many."""
     vocab_size: Size = 0
     """Training fills in the tokenizer's size."""
     max_length: Size = 0
     """The length that the model was trained at. Training fills in `train.seq_len`."""
-    position: Rope = Rope()
+    position: Position = Rope()
+    dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
+    """On the embeddings and on each sublayer's output."""
+    biases: tuple[Literal["qkv", "output", "ffn"], ...] = ()
+
+    heads: Size = 0
+    kv_heads: Size = 0
+    head_size: Size = 0
     qk_norm: bool = False
-    tie_embeddings: bool = True
+    attention_scale: pydantic.NonNegativeFloat = 0.0
+    """By default 1 / sqrt(head_size)."""
+    attention_cap: pydantic.PositiveFloat | None = None
+    window: Count | None = None
+    global_layers: tuple[int, ...] = ()
+    """The layers to which `window` does not apply."""
+
+    ffn_width: Size = 0
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+    gated: bool = True
+    experts: Experts | None = None
+
+    norm: Literal["rms", "rms_offset", "layer"] = "rms"
+    """`rms_offset` multiplies by 1 + its weight."""
+    norm_placement: Literal["pre", "post", "sandwich"] = "pre"
     norm_eps: pydantic.PositiveFloat = 1e-5
+    residual_scale: pydantic.PositiveFloat = 1.0
+
+    tie_embeddings: bool = True
+    embedding_scale: pydantic.PositiveFloat = 1.0
+    embedding_norm: bool = False
+    token_types: Size = 0
+    start_id: Size = 0
+    """The first input of an encoder-decoder's decoder."""
+    head: Literal["tokens", "transformed_tokens", "classes", "none"] = "tokens"
+    """`transformed_tokens` puts a dense layer and a norm before the logits, and a bias on them."""
+    labels: tuple[str, ...] = ()
+    pooler: bool = False
+    """A dense layer with tanh, before the classes."""
+    logit_scale: pydantic.PositiveFloat = 1.0
+    logit_cap: pydantic.PositiveFloat | None = None
 
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
+        """Fill in the sizes, and give each architecture one spelling."""
         heads = self.heads or max(1, self.width // (self.head_size or 64))
         if not self.head_size and self.width % heads:
             raise ValueError(
                 f"width {self.width} does not divide into {heads} heads; change either, "
                 "or set head_size"
             )
+        head_size = self.head_size or self.width // heads
+        ffn_width = self.ffn_width or (64 * -(-self.width // 24) if self.gated else 4 * self.width)
+        if experts := self.experts:
+            width, dense = experts.width or ffn_width, self._layers(experts.dense_layers)
+            experts = experts.replace(width=width, dense_layers=dense)
+            ffn_width = ffn_width if dense else width
+        global_layers = self._layers(self.global_layers)
+        windowed = self.window and len(global_layers) < self.layers
+        two_stacks = self.type == "encoder_decoder"
         vars(self).update(
+            encoder_layers=self.encoder_layers or (self.layers if two_stacks else 0),
+            biases=tuple(sorted(set(self.biases))),
             heads=heads,
             kv_heads=self.kv_heads or heads,
-            head_size=self.head_size or self.width // heads,
-            ffn_width=self.ffn_width or 64 * -(-self.width * 8 // (3 * 64)),
+            head_size=head_size,
+            attention_scale=self.attention_scale or head_size**-0.5,
+            window=self.window if windowed else None,
+            global_layers=global_layers if windowed else (),
+            ffn_width=ffn_width,
+            experts=experts,
         )
-        if heads % self.kv_heads:
-            raise ValueError(f"heads ({heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        if self.head_size % 2:
-            raise ValueError(f"RoPE needs an even head_size, not {self.head_size}")
+        self._check()
         return self
 
-    @property
-    def matrix_parameters(self) -> int:
-        """The weights that multiply every token: all but the norms and an untied embedding."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        return self.width * (self.layers * (attention + 3 * self.ffn_width) + self.vocab_size)
+    def _layers(self, indices: tuple[int, ...]) -> tuple[int, ...]:
+        if wrong := [index for index in indices if not 0 <= index < self.layers]:
+            raise ValueError(f"there is no layer {wrong[0]}; they are 0 to {self.layers - 1}")
+        return tuple(sorted(set(indices)))
 
-    def training_flops(self, length: int) -> int:
-        """For one token in a row of `length`. Causal attention counts as half of the square."""
-        return 6 * (self.matrix_parameters + self.layers * self.heads * self.head_size * length)
+    def _check(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(
+                f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
+            )
+        if isinstance(self.position, Rope):
+            self.position.check(self.head_size)
+        if (
+            isinstance(self.position, Buckets)
+            and self.position.max_distance <= self.position.count // 2
+        ):
+            raise ValueError("position.max_distance must be more than half of position.count")
+        if self.encoder_layers and self.type != "encoder_decoder":
+            raise ValueError("encoder_layers is for type encoder_decoder; use layers")
+        if self.experts and self.experts.active > self.experts.count:
+            raise ValueError("experts.active cannot be more than experts.count")
+        if self.experts and "ffn" in self.biases:
+            raise ValueError("experts have no biases; remove ffn from biases")
+        if (self.head == "classes") != (len(self.labels) > 1):
+            raise ValueError("head: classes goes with two or more labels")
+        if self.head in ("classes", "none") and self.type != "encoder":
+            raise ValueError(f"head: {self.head} is for encoders")
+        if 0 < self.vocab_size <= self.start_id:
+            raise ValueError(f"start_id {self.start_id} is outside the vocabulary")
+
+    def check_length(self, length: int) -> None:
+        """JAX would clamp a position past the table, and go on without a word."""
+        if self.position.type == "learned" and length > self.max_length:
+            raise UserError(
+                f"this model has learned {self.max_length} positions, so it cannot read {length} "
+                "tokens; shorten the sequence"
+            )
 
 
 class Execution(Config):

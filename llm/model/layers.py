@@ -6,11 +6,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from llm.model.config import ModelConfig
 from llm.model.weights import INIT_STD, Weight
 from llm.ops.matmul import matmul
-from llm.sharding import gathered
+from llm.sharding import activation_spec, gathered, if_sharded
 
 PRODUCT = "product"  # the name by which rematerialisation keeps a `Linear`'s output
+
+
+def residual_std(config: ModelConfig) -> float:
+    """For outputs to the residual stream, whose initial variance then does not grow with depth."""
+    return INIT_STD / (2 * config.layers) ** 0.5
+
+
+def look_up(table: Array, ids: Array) -> Array:
+    return gathered(table).at[ids].get(mode="clip", out_sharding=if_sharded(activation_spec("BTD")))
 
 
 class Linear(nn.Module):
@@ -18,23 +28,34 @@ class Linear(nn.Module):
 
     equation: str
     shape: tuple[int, ...]
+    bias: bool = False
     std: float = INIT_STD
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        given, dimensions, _ = self.equation.replace("->", ",").split(",")
+        given, dimensions, result = self.equation.replace("->", ",").split(",")
         inputs = "".join(d for d in dimensions if d in given)
         weight = Weight("matrix", dimensions, self.shape, inputs, self.std).declare(self, "kernel")
-        return checkpoint_name(matmul(self.equation, x, weight), PRODUCT)
+        y = checkpoint_name(matmul(self.equation, x, weight), PRODUCT)
+        if not self.bias:
+            return y
+        bias = Weight("vector", result[2:], y.shape[2:]).declare(self, "bias")
+        return (y + gathered(bias).astype(jnp.float32)).astype(x.dtype)
 
 
-class RMSNorm(nn.Module):
-    dimension: str
-    eps: float
+class Norm(nn.Module):
+    config: ModelConfig
+    dimension: str = "D"
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        scale = Weight("scale", self.dimension, x.shape[-1:]).declare(self, "scale")
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.eps)
-        return (normed * gathered(scale)).astype(x.dtype)
+        def vector(name: str, fill: float) -> Array:
+            weight = Weight("vector", self.dimension, x.shape[-1:], fill=fill)
+            return gathered(weight.declare(self, name)).astype(jnp.float32)
+
+        kind, y = self.config.norm, x.astype(jnp.float32)
+        if kind == "layer":
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + self.config.norm_eps)
+        y *= 1 + vector("scale", 0) if kind == "rms_offset" else vector("scale", 1)
+        return (y + vector("bias", 0) if kind == "layer" else y).astype(x.dtype)

@@ -1,100 +1,117 @@
-"""The stack of blocks, from tokens to hidden states."""
+"""The whole model: embeddings, one or two stacks, and a head."""
 
 import functools
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from llm.model.block import Block
 from llm.model.config import Execution, ModelConfig
-from llm.model.layers import PRODUCT, RMSNorm
-from llm.model.weights import Layout, Params, Weight
-from llm.ops.attention.mask import Mask
+from llm.model.feed_forward import ACTIVATIONS
+from llm.model.layers import Linear, Norm, look_up
+from llm.model.stack import Stack
+from llm.model.weights import INIT_STD, Layout, Params, Weight
+from llm.ops.cross_entropy import Readout
+from llm.ops.experts import Routing
 from llm.ops.kv_cache import Cache
-from llm.ops.matmul import dot
-from llm.ops.rope import Rotation, rotation
-from llm.sharding import activation_spec, gathered, if_sharded
+from llm.sharding import on_each_shard
 from llm.tokens import Tokens
 
-_KEPT_BY_REMAT = {"matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT), "full": None}
+
+class Output(NamedTuple):
+    hidden: Float[Array, "B P D"]
+    """What the readout turns into logits. Callers project only the part that they need."""
+    states: Float[Array, "B T D"]
+    """The last stack's output, before any head."""
+    cache: Cache | None
+    routing: list[Routing]
+    """One for each layer that has experts."""
 
 
 class Transformer(nn.Module):
-    """Returns hidden states and not logits, so that callers project only what they need."""
-
     config: ModelConfig
     execution: Execution = Execution()
 
     @nn.compact
-    def __call__(self, tokens: Tokens, cache: Cache | None = None) -> tuple[Array, Cache | None]:
+    def __call__(
+        self,
+        tokens: Tokens,
+        source: Tokens | None = None,
+        cache: Cache | None = None,
+        picks: Int[Array, "B P"] | None = None,
+    ) -> Output:
+        """With a cache, `tokens` (one segment, padded on the right) follow those in it.
+
+        An encoder-decoder needs its `source` once; after that the cache stands for it.
+        """
         c = self.config
-        table = Weight("table", "VD", (c.vocab_size, c.width))
-        embedding = gathered(table.declare(self, "embedding"))
+        # The first logits are as large as they would be with no scale.
+        table = Weight("table", "VD", (c.vocab_size, c.width), std=INIT_STD / c.logit_scale)
+        embedding = table.declare(self, "embedding")
         if not c.tie_embeddings:
             table.declare(self, "unembedding")
-        x = embedding.at[tokens.ids].get(out_sharding=if_sharded(activation_spec("BTD")))
-        x = x.astype(self.execution.dtype)
-        if cache is None:
-            mask, positions = Mask(tokens.segments, tokens.segments), tokens.positions
-        else:
-            lengths = cache.lengths + tokens.segments.sum(-1)
-            filled = jnp.arange(cache.capacity) < lengths[:, None]
-            mask = Mask(tokens.segments, filled.astype(jnp.int32), cache.lengths)
-            positions = tokens.positions + cache.lengths[:, None]
-        turn = rotation(positions, c.position.frequencies(c.head_size))
 
-        if self.execution.scan and cache is None and not self.is_initializing():
-            x = self._scan(x, mask, turn)
-        else:
-            layers: list = list(cache.layers) if cache else [None] * c.layers
-            for i in range(c.layers):
-                x, layers[i] = self._block(name=f"layer_{i}")(x, mask, turn, layers[i])
-            cache = cache and Cache(tuple(layers), lengths)
-        return RMSNorm("D", c.norm_eps, name="final_norm")(x), cache
+        def embed(tokens: Tokens) -> Array:
+            return look_up(embedding, tokens.ids).astype(jnp.float32) * c.embedding_scale
+
+        memory, segments = None, cache.memory_segments if cache else None
+        routing: list[Routing] = []
+        if source:
+            encoder = Stack(c, self.execution, c.encoder_layers, causal=False, name="encoder")
+            memory, _, routing = encoder(embed(source), source)
+            segments = source.segments
+        causal = c.type != "encoder"
+        stack = Stack(c, self.execution, c.layers, causal, name="decoder" if causal else "encoder")
+        states, cache, more = stack(embed(tokens), tokens, memory, segments, cache)
+        picked = states if picks is None else on_each_shard(_pick, ["B", "B"], "B")(states, picks)
+        return Output(self._head(picked) * c.logit_scale, states, cache, routing + more)
 
     @nn.nowrap
-    def _block(self, **placement: str | None) -> Block:
-        block = Block
-        if self.execution.remat != "none" and not self.is_initializing():
-            block = nn.remat(Block, policy=_KEPT_BY_REMAT[self.execution.remat])
-        return block(self.config, self.execution, **placement)  # type: ignore[arg-type]
+    def _head(self, x: Array) -> Array:
+        c = self.config
+        dense = functools.partial(Linear, "BTD,DF->BTF", (c.width, c.width), bias=True)
+        # A pooler is kept while unused, for a classifier that starts from these weights.
+        pooled = jnp.tanh(dense(name="pooler")(x)) if c.pooler else x
+        if c.head == "classes":
+            Weight("table", "RD", (len(c.labels), c.width)).declare(self, "classes")
+            Weight("vector", "R", (len(c.labels),)).declare(self, "class_bias")
+            return pooled
+        if c.head == "transformed_tokens":
+            Weight("vector", "V", (c.vocab_size,)).declare(self, "token_bias")
+            x = ACTIVATIONS[c.activation](dense(name="transform")(x))
+            return Norm(c, name="transform_norm")(x)
+        return x
 
     @nn.nowrap
-    def _scan(self, x: Array, mask: Mask, turn: Rotation) -> Array:
-        """Parameters are stored layer by layer, and stacked only here."""
-        layers = [self.variables["params"][f"layer_{i}"] for i in range(self.config.layers)]
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        block = self._block(parent=None)
-
-        def layer(x: Array, params: Params) -> tuple[Array, None]:
-            return block.apply({"params": params}, x, mask, turn, None)  # type: ignore[return-value]
-
-        return jax.lax.scan(layer, x, stacked)[0]
+    def run(self, params: Params, tokens: Tokens, **inputs: object) -> Output:
+        return self.apply({"params": params}, tokens, **inputs)  # type: ignore[return-value, arg-type]
 
     @nn.nowrap
-    def hidden(self, params: Params, tokens: Tokens) -> Float[Array, "B T D"]:
-        return self.apply({"params": params}, tokens)[0]
+    def extend(
+        self, params: Params, tokens: Tokens, cache: Cache, **inputs: object
+    ) -> tuple[Float[Array, "B P V"], Cache]:
+        """Read many tokens or one after those in the cache, and give their logits."""
+        output = self.run(params, tokens, cache=cache, **inputs)
+        assert output.cache
+        return self.readout(params)(output.hidden), output.cache
 
     @nn.nowrap
-    def extend(self, params: Params, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
-        """Read `tokens` (one segment, padded on the right) after those in the cache."""
-        return self.apply({"params": params}, tokens, cache)  # type: ignore[return-value]
-
-    @nn.nowrap
-    def output_table(self, params: Params) -> Float[Array, "V D"]:
-        return params["embedding" if self.config.tie_embeddings else "unembedding"]
-
-    @nn.nowrap
-    def logits(self, params: Params, hidden: Float[Array, "B T D"]) -> Float[Array, "B T V"]:
-        table = self.output_table(params).astype(hidden.dtype)
-        return dot("BTD,VD->BTV", hidden, table, activation_spec("BTV"))
+    def readout(self, params: Params) -> Readout:
+        if self.config.head == "classes":
+            return Readout(params["classes"], params["class_bias"])
+        table = params["embedding" if self.config.tie_embeddings else "unembedding"]
+        return Readout(table, params.get("token_bias"), self.config.logit_cap)
 
     @nn.nowrap
     def empty_cache(self, rows: int, capacity: int) -> Cache:
         shape = (rows, capacity, self.config.kv_heads, self.config.head_size)
         return Cache.empty(self.config.layers, shape, self.execution.dtype)
+
+
+def _pick(states: Array, picks: Array) -> Array:
+    return jnp.take_along_axis(states, picks[..., None], axis=1)
 
 
 @functools.cache
@@ -104,7 +121,8 @@ def layout_of(config: ModelConfig) -> Layout:
 
     def trace(tokens: Tokens) -> None:
         model = Transformer(config, Execution(attention="reference"))
-        layout.update(model.init(jax.random.key(0), tokens)["layout"])
+        source = tokens if config.encoder_layers else None
+        layout.update(model.init(jax.random.key(0), tokens, source)["layout"])
 
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jax.eval_shape(trace, Tokens.padded([[0]], 1))

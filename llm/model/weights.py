@@ -21,12 +21,14 @@ INIT_STD = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    kind: Literal["matrix", "table", "scale"]
+    kind: Literal["matrix", "table", "vector"]
     dimensions: str
     shape: tuple[int, ...]
     inputs: str = ""
     """The dimensions that a matrix contracts."""
     std: float = INIT_STD
+    fill: float = 0.0
+    """The initial value of a vector."""
 
     def declare(self, module: nn.Module, name: str) -> Array:
         """The module's parameter. `init` also records this description, under "layout"."""
@@ -36,8 +38,8 @@ class Weight:
         return module.param(name, self.sample)
 
     def sample(self, key: Array) -> Array:
-        if self.kind == "scale":
-            return jnp.ones(self.shape)
+        if self.kind == "vector":
+            return jnp.full(self.shape, self.fill, jnp.float32)
         return self.std * jax.random.normal(key, self.shape)
 
 
@@ -45,8 +47,7 @@ def initialise(layout: Layout, seed: int) -> Params:
     """Float32 parameters, made already sharded, with the same values on any mesh."""
 
     def make(path: tuple[Any, ...], weight: Weight) -> Array:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        return _sample(weight, seed, zlib.crc32(name.encode()) >> 1)
+        return _sample(weight, seed, zlib.crc32(_name(path).encode()) >> 1)
 
     return jax.tree.map_with_path(make, layout)
 
@@ -55,3 +56,16 @@ def initialise(layout: Layout, seed: int) -> Params:
 def _sample(weight: Weight, seed: int, stream: int) -> Array:
     value = weight.sample(jax.random.fold_in(jax.random.key(seed), stream))
     return place(value, state_spec(weight.dimensions, weight.shape))
+
+
+def flatten(tree: Any) -> dict[str, Any]:
+    """The leaves by their dotted paths, which are their names on disk."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def unflatten(leaves: dict[str, Any], like: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: leaves[_name(path)], like)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

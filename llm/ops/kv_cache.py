@@ -29,13 +29,18 @@ class Cache(NamedTuple):
     layers: tuple[LayerCache, ...]
     lengths: Int[Array, "B"]
     """How many slots of each row are filled. Lowering a length forgets the tokens after it."""
+    final_lengths: Int[Array, "B"]
+    """What each row will grow to. A RoPE scaling that depends on it so never leaves stale keys."""
+    memory: tuple[LayerCache, ...] = ()
+    """Each layer's keys and values of an encoder's output."""
+    memory_segments: Int[Array, "B S"] | None = None
 
     @classmethod
     def empty(cls, layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike) -> Self:
         blank = [
             LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
         ]
-        return cls(tuple(blank), jnp.zeros(shape[0], jnp.int32))
+        return cls(tuple(blank), jnp.zeros(shape[0], jnp.int32), jnp.full(shape[0], shape[1]))
 
     @property
     def capacity(self) -> int:

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 import pydantic
 
 from llm.checkpoint.series import CheckpointConfig
-from llm.config import Config, Count, Seed, default_type
+from llm.config import Config, Count, Seed
 from llm.data.config import DataConfig, TokenizerConfig, TokenizerOrPath
 from llm.model.config import DType, ModelConfig
-from llm.objectives.language_model import LanguageModel
+from llm.objectives.supervised import LanguageModel, Objective
 from llm.ops.attention import Backend
 from llm.sharding import MeshConfig
 from llm.training.optimizer import AdamW, Optimizer
@@ -57,7 +57,7 @@ class RunConfig(Config):
     init_from: str | None = None
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerOrPath = TokenizerConfig()
-    objective: Annotated[LanguageModel, default_type("language_model")] = LanguageModel()
+    objective: Objective = LanguageModel()
     optimizer: Optimizer = AdamW()
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()

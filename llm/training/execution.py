@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from llm import hardware
 from llm.errors import UserError
 from llm.model.config import Execution, ModelConfig
+from llm.model.cost import parameter_count
 from llm.model.transformer import Transformer
 from llm.sharding import MeshConfig, build_mesh
 from llm.training.config import RunConfig
@@ -40,14 +41,14 @@ def plan(config: RunConfig, model: ModelConfig) -> Plan:
         dtype = "bfloat16" if hardware.has_bfloat16() else "float32"
 
     # Rough bytes that the backward pass keeps for one row.
+    inner = model.experts.count * model.experts.width if model.experts else model.ffn_width
+    layers = model.layers + model.encoder_layers
     kept = {
-        "none": 12 * model.width + 8 * model.ffn_width,
-        "matmuls": 6 * model.width + 2 * model.ffn_width,
+        "none": 12 * model.width + 8 * inner,
+        "matmuls": 6 * model.width + 2 * inner,
         "full": model.width,
     }
-    row_bytes = {
-        k: n * model.layers * length * (4 if dtype == "float32" else 2) for k, n in kept.items()
-    }
+    row_bytes = {k: n * layers * length * (4 if dtype == "float32" else 2) for k, n in kept.items()}
     room = _SHARE * hardware.memory_bytes() / (mesh.size if hardware.on_cpu() else 1)
     micro = config.train.micro_batch_size
     remat: Any = config.remat
@@ -64,7 +65,7 @@ def plan(config: RunConfig, model: ModelConfig) -> Plan:
 
 
 def _mesh(config: RunConfig, model: ModelConfig) -> Mesh:
-    devices, memory, size = hardware.devices(), hardware.memory_bytes(), model.matrix_parameters
+    devices, memory, size = hardware.devices(), hardware.memory_bytes(), parameter_count(model)
     count = len(devices)
     if (least := size * (_STATE_BYTES + 4) / count) > memory:
         raise UserError(

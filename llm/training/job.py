@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ import jax
 
 from llm import hardware
 from llm.checkpoint.folder import Checkpoint
-from llm.checkpoint.series import find_checkpoint
+from llm.checkpoint.sources import open_source
+from llm.checkpoint.tensors import Source
 from llm.data.batches import training_batches, validation_batches
 from llm.data.readers import File
 from llm.data.store import TokenStore, open_store
@@ -18,12 +20,15 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.files import local_path
 from llm.model.config import ModelConfig
+from llm.model.transformer import layout_of
 from llm.model.weights import initialise
 from llm.tokens import Batch
 from llm.training import resume
 from llm.training.config import RunConfig
 from llm.training.execution import Plan, plan
 from llm.training.step import State
+
+log = logging.getLogger(__name__)
 
 
 class Corpus(NamedTuple):
@@ -42,25 +47,40 @@ class Job:
     tokens: int
     """In the training data."""
     record: dict[str, Any]
-    origin: Checkpoint | None
+    origin: Source | None
     """Where the weights come from."""
-    steps_done: int
+    resumed: Checkpoint | None
 
     @property
     def run_dir(self) -> Path:
         return local_path(self.config.run_dir)
 
+    @property
+    def steps_done(self) -> int:
+        return self.resumed.manifest.step if self.resumed else 0
+
     def initial_state(self) -> State:
         """Call under the plan's mesh."""
-        trainer = self.plan.trainer
-        fresh = functools.partial(initialise, trainer.layout, self.config.seed)
+        trainer, seed = self.plan.trainer, self.config.seed
         if self.origin is None:
-            return trainer.start(fresh())
-        like = jax.tree.map(self._on_mesh, jax.eval_shape(lambda: trainer.start(fresh())))
-        params = self.origin.load("params", like.params)
-        if not self.steps_done:
-            return trainer.start(params)
-        return State(params, self.origin.load("optimizer", like.optimizer))
+            return trainer.start(initialise(trainer.layout, seed))
+        abstract = jax.eval_shape(lambda: trainer.start(initialise(trainer.layout, seed)))
+        like = jax.tree.map(self._on_mesh, abstract)
+        # An objective may bring a head of its own. Classes are kept only under the same labels.
+        stored = layout_of(self.origin.model)
+        relabelled = self.origin.model.labels != trainer.model.config.labels
+        kept = [
+            name
+            for name in trainer.layout
+            if name in stored and not (relabelled and "class" in name)
+        ]
+        params = self.origin.params({name: like.params[name] for name in kept})
+        if new := {name: part for name, part in trainer.layout.items() if name not in kept}:
+            log.info("newly initialised: %s", ", ".join(new))
+            params |= initialise(new, seed)
+        if self.resumed:
+            return State(params, self.resumed.optimizer(like.optimizer))
+        return trainer.start(params)
 
     def _on_mesh(self, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         spec = x.sharding.spec if x.sharding else jax.P()
@@ -71,24 +91,29 @@ class Job:
 def prepare(config: RunConfig, from_step: int | None = None) -> Job:
     hardware.start()
     resumed, origin = _starting_points(config, from_step)
-    model, train = origin.manifest.model if origin else config.model, config.train
-    plan(config, model)  # an impossible shape should not be found only after tokenizing
+    objective, size, length = config.objective, config.train.batch_size, config.train.seq_len
+    model = objective.adapt(origin.model if origin else config.model)
+    plan(config, _fitted(model, 1, length))  # so that a bad shape is found before tokenizing
     corpus = _corpus(config, origin)
     record = resume.record(config, corpus.train)
     if resumed:
         resume.check_data(record, resumed)
-    sizes = train.batch_size, train.seq_len
+    model = _fitted(model, corpus.tokenizer.vocab_size, length)
+    rows = functools.partial(objective.rows, length=length, tokenizer=corpus.tokenizer, model=model)
+    mixture = [(rows(store), weight) for store, weight in corpus.train]
+    held_out = corpus.valid and rows(corpus.valid)
     return Job(
         config=config,
-        plan=plan(config, _fitted(model, corpus.tokenizer, train.seq_len)),
+        plan=plan(config, model),
         tokenizer=corpus.tokenizer,
-        batches=training_batches(corpus.train, *sizes, config.seed),
-        validation=corpus.valid
-        and validation_batches(corpus.valid, *sizes, config.validation.batches),
+        batches=training_batches(mixture, size, config.seed, noisy=model.dropout > 0),
+        validation=validation_batches(held_out, size, config.validation.batches)
+        if held_out
+        else None,
         tokens=sum(store.tokens for store, _ in corpus.train),
         record=record,
         origin=origin,
-        steps_done=resumed.manifest.step if resumed else 0,
+        resumed=resumed,
     )
 
 
@@ -99,28 +124,28 @@ def prepare_data(config: RunConfig) -> Corpus:
 
 def _starting_points(
     config: RunConfig, from_step: int | None
-) -> tuple[Checkpoint | None, Checkpoint | None]:
+) -> tuple[Checkpoint | None, Source | None]:
     """The run's own checkpoint, and the one that its weights come from."""
     run_dir = local_path(config.run_dir)
     if run_dir.is_file():
         raise UserError(f"run_dir: {run_dir} is a file; name a folder")
     if resumed := resume.starting_point(run_dir, from_step):
         resume.check_config(config, resumed)
-    return resumed, resumed or (find_checkpoint(config.init_from) if config.init_from else None)
+    return resumed, resumed or (open_source(config.init_from) if config.init_from else None)
 
 
-def _corpus(config: RunConfig, origin: Checkpoint | None) -> Corpus:
-    data = config.data
-    groups, held_out = data.mixture(), data.files(data.valid)
+def _corpus(config: RunConfig, origin: Source | None) -> Corpus:
+    data, columns = config.data, config.objective.columns
+    groups, held_out = data.mixture(columns), data.files(data.valid, columns)
     tokenizer = _tokenizer(config, origin, [file for group, _ in groups for file in group])
     store = functools.partial(open_store, tokenizer=tokenizer, cache=data.cache_dir)
     train = [(store(group), weight) for group, weight in groups]
     return Corpus(tokenizer, train, store(held_out) if held_out else None)
 
 
-def _tokenizer(config: RunConfig, origin: Checkpoint | None, files: list[File]) -> Tokenizer:
+def _tokenizer(config: RunConfig, origin: Source | None, files: list[File]) -> Tokenizer:
     if origin is None:
-        return config.tokenizer.build(files)
+        return config.tokenizer.build(files, config.objective.special_tokens)
     tokenizer, path = origin.tokenizer(), config.tokenizer.path
     # The checkpoint has its own copy, so the original may be gone; but it may not be another one.
     named = config.tokenizer.build(files) if path and local_path(path).exists() else tokenizer
@@ -129,11 +154,13 @@ def _tokenizer(config: RunConfig, origin: Checkpoint | None, files: list[File]) 
     return tokenizer
 
 
-def _fitted(model: ModelConfig, tokenizer: Tokenizer, length: int) -> ModelConfig:
-    if 0 < model.vocab_size < tokenizer.vocab_size:
+def _fitted(model: ModelConfig, vocab_size: int, length: int) -> ModelConfig:
+    if 0 < model.vocab_size < vocab_size:
         raise UserError(
             f"model.vocab_size ({model.vocab_size}) is smaller than the tokenizer's "
-            f"({tokenizer.vocab_size}); leave it out"
+            f"({vocab_size}); leave it out"
         )
-    size = model.vocab_size or tokenizer.vocab_size
+    if model.max_length:
+        model.check_length(length)
+    size = model.vocab_size or max(vocab_size, model.start_id + 1)
     return model.replace(vocab_size=size, max_length=max(model.max_length, length))

@@ -18,14 +18,15 @@ import jax.numpy as jnp
 
 from llm import hardware, messages
 from llm.checkpoint.folder import start_writing
-from llm.checkpoint.series import Series, checkpoints_of, find_checkpoint
+from llm.checkpoint.series import Series, checkpoints_of
 from llm.data.batches import prefetched
 from llm.errors import Diverged, Interrupted, UserError
 from llm.files import local_path
+from llm.model.cost import parameter_count, training_flops
 from llm.training.config import RunConfig
 from llm.training.display import Display
 from llm.training.job import Job, prepare
-from llm.training.metrics import MetricsLog, Row
+from llm.training.metrics import MetricsLog, Row, as_row
 from llm.training.step import State, to_devices
 from llm.training.validation import Validator
 
@@ -61,21 +62,21 @@ def train(config: RunConfig, from_step: int | None = None) -> Result:
             loop.run(series, metrics, signals)
         else:
             log.info("the run is finished; raise train.steps to extend it")
-    return Result(find_checkpoint(job.run_dir).folder, metrics.last)
+    return Result(checkpoints_of(job.run_dir)[config.train.steps].folder, metrics.last)
 
 
 class _Loop:
     def __init__(self, job: Job, peak_flops: float) -> None:
         self.job, trainer = job, job.plan.trainer
         self.state = job.initial_state()
-        size = sum(leaf.size for leaf in jax.tree.leaves(self.state.params))
+        size = parameter_count(trainer.model.config)
         log.info("%s parameters, %s training tokens", f"{size:,}", f"{job.tokens:,}")
         log.info("running on %s", job.plan)
         started = time.perf_counter()
         self.step = trainer.compile(self.state, to_devices(job.batches[0]))
         log.info("compiled in %.1f s", time.perf_counter() - started)
         self.validate = job.validation and Validator(trainer, job.validation, job.tokenizer)
-        self.peak_rate = peak_flops / trainer.model.config.training_flops(job.config.train.seq_len)
+        self.ideal_seconds = training_flops(trainer.model.config, job.batches[0]) / peak_flops
         self.clock = 0.0
 
     def run(self, series: Series, metrics: MetricsLog, signals: list[int]) -> None:
@@ -130,20 +131,19 @@ class _Loop:
         self.state, figures = self.step(self.state, to_devices(batch), rate)
 
         def read() -> Row:
-            row = {name: float(value) for name, value in jax.device_get(figures).items()}
+            row = as_row(jax.device_get(figures))
             for name, value in row.items():
                 if not math.isfinite(value):
                     raise self._diverged(step, f"{name} is {value}")
             began, self.clock = self.clock, time.perf_counter()
-            speed = int((batch.tokens.segments != 0).sum()) / (self.clock - began)
             return {
                 "step": step,
                 "batch": config.train.batch_of(step),
                 "loss": row.pop("loss"),
                 **row,
                 "learning_rate": rate,
-                "tokens_per_second": speed,
-                "utilisation": speed / self.peak_rate,
+                "tokens_per_second": batch.token_count / (self.clock - began),
+                "utilisation": self.ideal_seconds / (self.clock - began),
                 "data_wait_seconds": waited,
             }
 

@@ -17,6 +17,15 @@ type Row = dict[str, float]
 _PLOT_INTERVAL = 60  # seconds
 
 
+def as_row(figures: dict[str, np.ndarray]) -> Row:
+    """A figure with a value for each layer and expert is reported by its extremes."""
+    row: dict[str, np.ndarray] = {}
+    for name, value in figures.items():
+        extremes = {f"{name}_min": value.min(), f"{name}_max": value.max()}
+        row |= extremes if value.ndim else {name: value}
+    return {name: float(value) for name, value in row.items()}
+
+
 class MetricsLog:
     """Continues after `step`. Rows of later steps move to a file beside it."""
 

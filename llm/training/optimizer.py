@@ -69,7 +69,7 @@ class _Optimizer(Config):
 
     def build(self, layout: Layout) -> optax.GradientTransformation:
         """Gives the direction of descent. The step clips before it, and scales after it."""
-        decays = jax.tree.map(lambda weight: weight.kind != "scale", layout)
+        decays = jax.tree.map(lambda weight: weight.kind != "vector", layout)
         decay = optax.add_decayed_weights(self.weight_decay, decays)
         return optax.named_chain(("direction", self._direction(layout)), ("decay", decay))
 
@@ -111,15 +111,15 @@ Optimizer = Annotated[AdamW | Muon, pydantic.Field(discriminator="type"), defaul
 
 
 def _muon_axes(weight: Weight) -> optax.contrib.MuonDimensionNumbers:
-    inputs = tuple(i for i, d in enumerate(weight.dimensions) if d in weight.inputs)
-    outputs = tuple(i for i in range(len(weight.shape)) if i not in inputs)
+    """Each expert's matrix is orthogonalised alone."""
+    axes = [(i, d in weight.inputs) for i, d in enumerate(weight.dimensions) if d != "E"]
+    inputs, outputs = (tuple(i for i, side in axes if side is wanted) for wanted in (True, False))
     return optax.contrib.MuonDimensionNumbers(inputs, outputs)
 
 
 def _adam_like_scale(weight: Weight) -> float:
     """Gives an orthogonal update AdamW's usual RMS of 0.2, so one learning rate serves both."""
-    fan_in = math.prod(weight.shape[weight.dimensions.index(d)] for d in weight.inputs)
-    return 0.2 * max(fan_in, math.prod(weight.shape) // fan_in) ** 0.5
+    return 0.2 * max(math.prod(weight.shape[i] for i in side) for side in _muon_axes(weight)) ** 0.5
 
 
 def _on_automatic_axes(inner: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -1,13 +1,13 @@
 """Which checkpoint a run goes on from, and whether its config still describes the same run."""
 
-import json
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.series import checkpoints_of
+from llm.checkpoint.tensors import Source
+from llm.config import leaves
 from llm.data.store import TokenStore
 from llm.errors import UserError
 from llm.training.config import RunConfig
@@ -46,8 +46,10 @@ def record(config: RunConfig, mixture: list[tuple[TokenStore, float]]) -> dict[s
 def check_config(config: RunConfig, checkpoint: Checkpoint) -> None:
     """Report each change from the checkpoint's config, or refuse it."""
     step = checkpoint.manifest.step
+    if not checkpoint.manifest.run:
+        raise refusal(checkpoint, "it holds converted weights, and no training state")
     saved = RunConfig.parse(checkpoint.manifest.run["config"], str(checkpoint.folder))
-    before, after = (dict(_leaves(c.model_dump(mode="json"))) for c in (saved, config))
+    before, after = (dict(leaves(c.model_dump(mode="json"))) for c in (saved, config))
     changes = {
         key: f"{key} was {before.get(key, 'unset')} and is now {after.get(key, 'unset')}"
         for key in before | after
@@ -77,7 +79,7 @@ def check_data(run: dict[str, Any], checkpoint: Checkpoint) -> None:
         raise refusal(checkpoint, "the training data, or its weights, are not the same as before")
 
 
-def refusal(checkpoint: Checkpoint, reason: str) -> UserError:
+def refusal(checkpoint: Source, reason: str) -> UserError:
     return UserError(
         f"cannot resume from {checkpoint.folder}: {reason}. Undo the change, or choose a new "
         "run_dir (with init_from to start from these weights)"
@@ -91,13 +93,3 @@ def _skipped_by(config: RunConfig, step: int) -> set[int]:
         if first < config.train.batch_of(step):
             edges ^= {first, last + 1}  # the shared edge of adjacent ranges cancels
     return edges
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        elif isinstance(value, list) and prefix == "data.":
-            yield from _leaves(dict(enumerate(value)), f"{prefix}{name}.")  # type: ignore[arg-type]
-        elif value is not None:
-            yield f"{prefix}{name}", json.dumps(value, ensure_ascii=False)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from llm import hardware
 from llm.model.transformer import Transformer, layout_of
 from llm.model.weights import Layout, Params
-from llm.objectives.language_model import LanguageModel, Sums
+from llm.objectives.supervised import Objective, Sums
 from llm.sharding import activation_spec, spec_of, weight_spec
 from llm.tokens import Batch
 from llm.training.optimizer import Optimizer
@@ -31,7 +31,7 @@ class Trainer:
     """Use it under `jax.set_mesh`."""
 
     model: Transformer
-    objective: LanguageModel
+    objective: Objective
     optimizer: Optimizer
     micro_batch_size: int
     """Rows that one device takes at a time."""

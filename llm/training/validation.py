@@ -1,4 +1,4 @@
-"""Loss and bits per byte on held-out batches."""
+"""Loss, accuracy and bits per byte on held-out batches."""
 
 import functools
 import math
@@ -20,15 +20,19 @@ class Validator:
     ) -> None:
         self._evaluate = jax.jit(trainer.evaluate, compiler_options=hardware.compiler_options())
         self._batches, self._tokenizer = batches, tokenizer
+        self._predicts_all = trainer.model.config.type == "decoder"
 
     def __call__(self, params: Params) -> dict[str, float]:
-        nats = weight = 0.0
+        nats = correct = weight = 0.0
         for batch in prefetched(self._batches):
             sums = self._evaluate(params, to_devices(batch))
             nats += float(sums.metrics["loss"])
+            correct += float(sums.metrics["accuracy"])
             weight += float(sums.weight)
-        metrics = {"valid_loss": nats / weight} if weight else {}
-        if self._bytes:
+        metrics = (
+            {"valid_loss": nats / weight, "valid_accuracy": correct / weight} if weight else {}
+        )
+        if self._predicts_all and self._bytes:
             metrics["valid_bits_per_byte"] = nats / math.log(2) / self._bytes
         return metrics
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.data import encoding, store
-from llm.data.batches import packed_row, row_count, training_batches, validation_batches
+from llm.data.batches import packed_row, packed_rows, training_batches, validation_batches
 from llm.data.readers import File
 from llm.data.store import open_store
 from llm.data.tokenizer import JsonTokenizer
@@ -86,17 +86,20 @@ def test_each_epoch_holds_every_target_once(tmp_path_factory, sizes, length, see
     documents = [[*itertools.islice(fresh, size), 2] for size in sizes]
     expected = sorted(pair for document in documents for pair in itertools.pairwise(document))
     built = store_of(tmp_path_factory.mktemp("ids"), np.concatenate(documents))
-    epochs = training_batches([(built, 1.0)], row_count(built, length), length, seed)
+    rows = packed_rows(built, length)
+    epochs = training_batches([(rows, 1.0)], rows.count, seed)
     assert sorted(pairs(epochs[0])) == sorted(pairs(epochs[5])) == expected
-    held_out = validation_batches(built, 4, length, None)
+    held_out = validation_batches(rows, 4, None)
     assert sorted(pair for batch in held_out for pair in pairs(batch)) == expected
 
 
 def test_batch_n_depends_only_on_the_seed_and_n(tmp_path):
-    mixture = [(store_of(tmp_path, range(3, 35)), 1.0)]  # 8 rows, so an epoch is 2 batches
+    mixture = [
+        (packed_rows(store_of(tmp_path, range(3, 35)), 4), 1.0)
+    ]  # 8 rows, so an epoch is 2 batches
 
     def fresh(seed):
-        return training_batches(mixture, 4, 4, seed)
+        return training_batches(mixture, 4, seed)
 
     unbroken = [pairs(batch) for batch in fresh(0)[:6]]
     assert [pairs(fresh(0)[n]) for n in (5, 2, 3, 4)] == [unbroken[n] for n in (5, 2, 3, 4)]
@@ -105,11 +108,11 @@ def test_batch_n_depends_only_on_the_seed_and_n(tmp_path):
 
 
 def test_sources_are_mixed_by_weight(tmp_path):
-    small, large = store_of(tmp_path, [5] * 8), store_of(tmp_path, [6] * 800)
-    batch = training_batches([(small, 0.75), (large, 0.25)], 400, 4, 0)[3]
+    small, large = (packed_rows(store_of(tmp_path, ids), 4) for ids in ([5] * 8, [6] * 800))
+    batch = training_batches([(small, 0.75), (large, 0.25)], 400, 0)[3]
     assert collections.Counter(batch.tokens.ids[:, 0].tolist()) == {5: 300, 6: 100}
 
 
 def test_limited_validation_is_spread_over_the_data(tmp_path):
-    (batch,) = validation_batches(store_of(tmp_path, range(3, 163)), 4, 4, 1)
+    (batch,) = validation_batches(packed_rows(store_of(tmp_path, range(3, 163)), 4), 4, 1)
     assert batch.tokens.ids[:, 0].tolist() == [3, 43, 83, 123]

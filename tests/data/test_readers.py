@@ -37,6 +37,7 @@ def documents(path, **options):
         ("a.jsonl.bz2", bz2.compress(LINES)),
         ("a.jsonl.xz", lzma.compress(LINES)),
         ("a.jsonl.zst", ZSTD),
+        ("a.csv", '\ufeff\r\nid;Text\r\n1;"one\ntwo"\r\n;\r\n2;셋'.encode()),
         ("a b 책.txt", "\ufeffone\r\ntwo\r\n\r\n셋".encode()),
     ],
 )
@@ -78,7 +79,9 @@ def test_streaming_equals_splitting_the_whole_text(tmp_path_factory, text, separ
         ("a.jsonl.gz", gzip.compress(LINES, mtime=0)[:-9], "cannot be read"),
         ("a.jsonl.zst", ZSTD[:-4], "cannot be read"),
         ("a.parquet", b"nothing", "cannot be read"),
-        ("a.csv", b"text\nx", "use text, JSON Lines or Parquet"),
+        ("a.csv", b"id,text\n1,a\n2,b,c", r"a\.csv:3: expected 2 columns"),
+        ("a.csv", b'text\n"open', r"a\.csv:2: not valid CSV"),
+        ("a.zip", b"", "use text, JSON Lines or Parquet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm.model.config import ModelConfig
+from llm.model.cost import parameter_count, training_flops
 from llm.model.transformer import layout_of
-from llm.tokens import Tokens
+from llm.tokens import Batch, Tokens
 from tests import reference
 from tests.support import assert_trees_close, tiny_model
 
@@ -15,13 +16,12 @@ IDS = np.random.default_rng(0).integers(0, 50, 150).tolist()  # longer than an a
 
 @jax.jit(static_argnums=0)
 def logits_of(model, params, tokens):
-    return model.logits(params, model.hidden(params, tokens))
+    return model.readout(params)(model.run(params, tokens).hidden)
 
 
 @jax.jit(static_argnums=0)
 def extend(model, params, tokens, cache):
-    hidden, cache = model.extend(params, tokens, cache)
-    return model.logits(params, hidden), cache
+    return model.extend(params, tokens, cache)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +81,15 @@ def test_extending_a_cache_by_ragged_chunks_equals_one_pass(chunks):
 
 def test_head_size_is_not_derived_when_given():
     config = ModelConfig(width=1024, layers=1, heads=16, kv_heads=8, head_size=128, vocab_size=8)
-    assert layout_of(config)["layer_0"]["attention"]["query"]["kernel"].shape == (1024, 16, 128)
+    assert layout_of(config)["decoder"]["layer_0"]["attention"]["query"]["kernel"].shape == (
+        1024,
+        16,
+        128,
+    )
 
 
-def test_the_parameter_count_follows_the_layout():
-    config = ModelConfig(kv_heads=2, vocab_size=8192)
-    sizes = [np.prod(w.shape) for w in jax.tree.leaves(layout_of(config)) if w.kind != "scale"]
-    assert sum(sizes) == config.matrix_parameters == 12_582_912
+def test_parameters_and_flops():
+    config, tokens = ModelConfig(kv_heads=2, vocab_size=8192), Tokens.padded([[0]] * 8, 512)
+    assert parameter_count(config) == 12_587_904
+    flops = training_flops(config, Batch(tokens, tokens.ids, tokens.segments))
+    assert flops == 4096 * 6 * (12_582_912 + 6 * 384 * 512)

@@ -4,9 +4,9 @@ import numpy as np
 import optax
 import pytest
 
-from llm.ops.cross_entropy import cross_entropy
+from llm.ops.cross_entropy import Readout, cross_entropy
 from llm.ops.matmul import matmul
-from llm.ops.rope import Rope, rotate, rotation
+from llm.ops.rope import Rope, rotate
 from tests.support import assert_trees_close
 
 
@@ -17,7 +17,7 @@ def test_chunked_cross_entropy_equals_optax(chunk):
     targets, weights = random.integers(0, 11, (2, 7)), np.float32(random.integers(0, 3, (2, 7)))
 
     def ours(hidden, table):
-        losses = cross_entropy(hidden, table, targets, weights, z_loss=0.01, chunk=chunk)
+        losses = cross_entropy(hidden, Readout(table), targets, weights, z_loss=0.01, chunk=chunk)
         return 3 * losses.total, losses.nats
 
     def plain(hidden, table):
@@ -31,7 +31,7 @@ def test_chunked_cross_entropy_equals_optax(chunk):
 def test_the_logits_of_all_tokens_never_exist():
     def loss(hidden, table):
         targets, weights = jnp.zeros((2, 64), int), jnp.ones((2, 64))
-        return cross_entropy(hidden, table, targets, weights, z_loss=0.0, chunk=16).total
+        return cross_entropy(hidden, Readout(table), targets, weights, z_loss=0.0, chunk=16).total
 
     program = str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(jnp.ones((2, 64, 4)), jnp.ones((999, 4))))
     assert "[16,999]" in program
@@ -46,5 +46,5 @@ def test_a_weights_gradient_is_not_rounded_to_bfloat16():
 
 def test_positions_do_not_pass_through_bfloat16():
     x = jnp.zeros((1, 2, 1, 8), jnp.bfloat16).at[..., 0].set(1)
-    turned = rotate(x, rotation(jnp.array([[257, 8191]]), Rope().frequencies(8)))
+    turned = rotate(x, Rope().rotation(8, jnp.array([[257, 8191]]), None))
     np.testing.assert_allclose(np.float32(turned[0, :, 0, 0]), [0.819, -0.646], atol=3e-3)

@@ -11,9 +11,18 @@ from scipy.special import softmax
 from llm.errors import UserError
 from llm.ops.attention import attention, blockwise, cudnn, reference
 from llm.ops.attention.mask import Mask
+from llm.ops.attention.scoring import Scoring
+from llm.ops.positions import SlopeBias, TableBias
 from tests.support import assert_trees_close
 
 small_blocks = functools.partial(blockwise.attend, block=4)
+PLAIN = Scoring(0.3)
+SCORINGS = [
+    PLAIN,
+    Scoring(0.3, cap=0.7),
+    Scoring(0.3, bias=SlopeBias(4)),
+    Scoring(0.3, cap=2.0, bias=TableBias(np.float32(np.cos(np.arange(28)).reshape(7, 4)))),
+]
 
 
 def inputs(random, rows, queries, keys, heads=4, kv_heads=2):
@@ -21,7 +30,7 @@ def inputs(random, rows, queries, keys, heads=4, kv_heads=2):
     return [np.float32(random.normal(size=shape)) for shape in shapes]
 
 
-def by_hand(q, k, v, mask, scale):
+def by_hand(q, k, v, mask, scoring):
     output = np.zeros(q.shape)
     for b, t, n in np.ndindex(q.shape[:3]):
         place = t + (0 if mask.offsets is None else mask.offsets[b])
@@ -34,21 +43,29 @@ def by_hand(q, k, v, mask, scale):
         ]
         shared = n * k.shape[2] // q.shape[2]
         if seen:
-            weights = softmax(k[b, seen, shared] @ q[b, t, n] * scale)
+            logits = k[b, seen, shared] @ q[b, t, n] * scoring.scale
+            if scoring.cap:
+                logits = scoring.cap * np.tanh(logits / scoring.cap)
+            if isinstance(scoring.bias, SlopeBias):
+                logits -= abs(place - np.array(seen)) / 4 ** (n + 1)
+            elif scoring.bias:
+                logits += scoring.bias.table[np.clip(place - np.array(seen), -3, 3) + 3, n]
+            weights = softmax(logits)
             output[b, t, n] = weights @ v[b, seen, shared]
     return output
 
 
-def with_gradients(attend, arrays, mask):
+def with_gradients(attend, arrays, mask, scoring=PLAIN):
     @jax.jit
-    def run(arrays, mask):
-        output, pull = jax.vjp(lambda *qkv: attend(*qkv, mask, 0.3), *arrays)
+    def run(arrays, mask, scoring):
+        output, pull = jax.vjp(lambda qkv, scoring: attend(*qkv, mask, scoring), arrays, scoring)
         return output, pull(jnp.cos(jnp.arange(output.size)).reshape(output.shape))
 
-    return run(arrays, mask)
+    return run(arrays, mask, scoring)
 
 
-@settings(max_examples=15)
+@pytest.mark.parametrize("scoring", SCORINGS)
+@settings(max_examples=7)
 @given(
     seed=st.integers(0, 1000),
     queries=st.sampled_from([1, 7, 12]),
@@ -57,16 +74,16 @@ def with_gradients(attend, arrays, mask):
     causal=st.booleans(),
     window=st.sampled_from([None, 3]),
 )
-def test_back_ends_equal_the_definition(seed, queries, past, kv_heads, causal, window):
+def test_back_ends_equal_the_definition(scoring, seed, queries, past, kv_heads, causal, window):
     random = np.random.default_rng(seed)
     arrays = inputs(random, 2, queries, queries + past, kv_heads=kv_heads)
     keys = (1 + (random.random((2, queries + past)) < 0.2).cumsum(-1)) % 4
     offsets = random.integers(0, past + 1, 2)
     own = np.stack([row[at : at + queries] for row, at in zip(keys, offsets, strict=True)])
     mask = Mask(own, keys, offsets if past else None, causal, window)
-    expected = with_gradients(reference.attend, arrays, mask)
-    np.testing.assert_allclose(expected[0], by_hand(*arrays, mask, 0.3), atol=1e-5)
-    actual = with_gradients(small_blocks, arrays, mask)
+    expected = with_gradients(reference.attend, arrays, mask, scoring)
+    np.testing.assert_allclose(expected[0], by_hand(*arrays, mask, scoring), atol=1e-5)
+    actual = with_gradients(small_blocks, arrays, mask, scoring)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
 
 
@@ -81,15 +98,17 @@ def test_the_mask_given_to_cudnn_is_right():
 def test_a_back_end_that_cannot_comply_raises():
     ones = np.ones((1, 4), int)
     with pytest.raises(UserError, match="NVIDIA"):
-        attention(*inputs(np.random.default_rng(0), 1, 4, 4), Mask(ones, ones), "cudnn")
+        attention(
+            *inputs(np.random.default_rng(0), 1, 4, 4), Mask(ones, ones), Scoring(1.0), "cudnn"
+        )
 
 
 def test_blocks_of_other_documents_and_of_the_future_are_not_read():
     q, k, v = inputs(np.random.default_rng(0), 1, 16, 16)
     segments = np.repeat([[1, 2]], 8, axis=1)
-    clean = small_blocks(q, k, v, Mask(segments, segments), 1.0)
+    clean = small_blocks(q, k, v, Mask(segments, segments), Scoring(1.0))
     v[:, :8] = v[:, 12:] = np.nan
-    poisoned = small_blocks(q, k, v, Mask(segments, segments), 1.0)
+    poisoned = small_blocks(q, k, v, Mask(segments, segments), Scoring(1.0))
     np.testing.assert_array_equal(poisoned[:, 8:12], clean[:, 8:12])
 
 
@@ -97,5 +116,5 @@ def test_blocks_of_other_documents_and_of_the_future_are_not_read():
 def test_window_of_4_lets_position_9_see_6_to_9(attend):
     zeros, ones = np.zeros((1, 12, 1, 12), np.float32), np.ones((1, 12), int)
     values = np.eye(12, dtype=np.float32)[None, :, None]
-    seen = attend(zeros, zeros, values, Mask(ones, ones, window=4), 1.0)[0, 9, 0]
+    seen = attend(zeros, zeros, values, Mask(ones, ones, window=4), Scoring(1.0))[0, 9, 0]
     assert np.flatnonzero(seen).tolist() == [6, 7, 8, 9]

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from llm.objectives.language_model import LanguageModel, Sums
+from llm.objectives.supervised import LanguageModel, Sums
 from llm.sharding import MeshConfig, activation_spec, build_mesh, state_spec
 from llm.tokens import Batch, Tokens
 from llm.training.optimizer import AdamW, Cosine, Linear, Muon, WarmupStableDecay
@@ -113,7 +113,9 @@ def test_muon_orthogonalises_each_matrix_and_no_table(mesh):
     moved, _ = one_step(mesh, optimizer=Muon(weight_decay=0))
     _, summed = gradients()
     for name, shape in {"key": (32, -1), "output": (-1, 32)}.items():
-        gradient, update = (t["layer_1"]["attention"][name]["kernel"] for t in (summed, moved))
+        gradient, update = (
+            t["decoder"]["layer_1"]["attention"][name]["kernel"] for t in (summed, moved)
+        )
         u, s, v = np.linalg.svd(np.float64(gradient.reshape(shape)), full_matrices=False)
         s /= np.linalg.norm(s)
         for _ in range(5):
@@ -124,7 +126,7 @@ def test_muon_orthogonalises_each_matrix_and_no_table(mesh):
 
 def test_small_updates_are_not_swallowed_in_bfloat16():
     def constant_gradient(model, params, batch):
-        total = params["final_norm"]["scale"].sum()
+        total = params["decoder"]["final_norm"]["scale"].sum()
         return Sums(total, batch.weights.sum(), {"loss": total})
 
     with on_mesh():
@@ -133,7 +135,7 @@ def test_small_updates_are_not_swallowed_in_bfloat16():
         step = trainer.compile(state, batch)
         for _ in range(100):
             state, _ = step(state, batch, 1e-4)
-    np.testing.assert_allclose(state.params["final_norm"]["scale"], 0.99, atol=1e-5)
+    np.testing.assert_allclose(state.params["decoder"]["final_norm"]["scale"], 0.99, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ import tokenizers
 import llm
 from llm import hardware
 from llm.data.batches import prefetched
+from llm.model.cost import training_flops
 from llm.training.job import prepare
 from llm.training.step import to_devices
 
@@ -67,7 +68,9 @@ def main(workload: dict[str, Any], folder: Path) -> None:
         compile_seconds=compile_seconds,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params)),
         version=f"jax {jax.__version__}, {job.plan}",
-        peak_tokens_per_second=peak / trainer.model.config.training_flops(workload["seq_len"]),
+        peak_tokens_per_second=peak
+        / training_flops(trainer.model.config, job.batches[0])
+        * job.batches[0].token_count,
     )
     for line in sys.stdin:
         report(seconds=run(int(line)))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from llm.errors import UserError
 from llm.ops.attention import blockwise, cudnn, reference
 from llm.ops.attention.mask import Mask
+from llm.ops.attention.scoring import Scoring
 from llm.sharding import on_each_shard
 
 log = logging.getLogger(__name__)
@@ -27,16 +28,16 @@ def attention(
     k: Float[Array, "B S K H"],
     v: Float[Array, "B S K H"],
     mask: Mask,
+    scoring: Scoring,
     backend: Backend = "auto",
 ) -> Float[Array, "B T N H"]:
     """Query head n reads KV head n // G."""
     if backend == "auto":
-        backend = "blockwise" if cudnn.objection(q, mask) else "cudnn"
+        backend = "blockwise" if cudnn.objection(q, mask, scoring) else "cudnn"
         _log_once(backend)
-    elif backend == "cudnn" and (reason := cudnn.objection(q, mask)):
+    elif backend == "cudnn" and (reason := cudnn.objection(q, mask, scoring)):
         raise UserError(f"cudnn attention cannot run here: {reason}; use attention: auto")
-    attend = functools.partial(_BACKENDS[backend], scale=q.shape[-1] ** -0.5)
-    return on_each_shard(attend, ["B"] * 4, "B")(q, k, v, mask)
+    return on_each_shard(_BACKENDS[backend], ["B", "B", "B", "B", ""], "B")(q, k, v, mask, scoring)
 
 
 @functools.cache

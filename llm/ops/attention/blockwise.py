@@ -15,6 +15,7 @@ from jax import Array
 
 from llm import hardware
 from llm.ops.attention.mask import Mask
+from llm.ops.attention.scoring import Scoring
 from llm.ops.matmul import dot
 
 _HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
@@ -36,7 +37,7 @@ class _Queries(NamedTuple):
     stop: Array
 
 
-def attend(q: Array, k: Array, v: Array, mask: Mask, scale: float, block: int = 0) -> Array:
+def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, block: int = 0) -> Array:
     block = block or block_size()
     length = q.shape[1]
 
@@ -47,22 +48,23 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, scale: float, block: int = 
     mask = Mask(
         pad(mask.query_segments), pad(mask.key_segments), mask.offsets, mask.causal, mask.window
     )
-    return _attend(scale, block, pad(q), pad(k), pad(v), mask)[:, :length]
+    return _attend(block, pad(q), pad(k), pad(v), mask, scoring)[:, :length]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(scale: float, block: int, q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    return _forward(scale, block, q, k, v, mask)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(block: int, q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
+    return _forward(block, q, k, v, mask, scoring)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # traced once for all layers
+@functools.partial(jax.jit, static_argnums=(0,))  # traced once for all layers
 def _forward(
-    scale: float, block: int, q: Array, k: Array, v: Array, mask: Mask
+    block: int, q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring
 ) -> tuple[Array, tuple]:
     def attend_block(queries: _Queries) -> tuple[Array, Array]:
         def visit(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, peak, mass = state
-            logits = _logits(queries, _key_block(k, j, block), j, mask, scale)
+            products = dot("BTH,BSH->BTS", queries.values, _key_block(k, j, block))
+            logits = _hide(_score(products, scoring, queries, j, mask), queries, j, mask)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
             odds, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
             seen = dot("BTS,BSH->BTH", odds.astype(v.dtype), _key_block(v, j, block))
@@ -77,49 +79,70 @@ def _forward(
 
     queries = _split_queries(q, mask, k.shape[2], block)
     output, log_mass = jax.lax.map(attend_block, queries)
-    return _unfold(output, q.shape), (queries, k, v, mask, output, log_mass)
+    return _unfold(output, q.shape), (queries, k, v, mask, scoring, output, log_mass)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(scale: float, block: int, saved: tuple, doutput: Array) -> tuple[Array | None, ...]:
-    queries, k, v, mask, output, log_mass = saved
+@functools.partial(jax.jit, static_argnums=(0,))
+def _backward(block: int, saved: tuple, doutput: Array) -> tuple:
+    queries, k, v, mask, scoring, output, log_mass = saved
     shape, doutput = doutput.shape, _fold(doutput, k.shape[2], block)
     expected = (output.astype(jnp.float32) * doutput).sum(-1, keepdims=True)
 
-    def add_block(dkv: list[Array], rows: tuple) -> tuple[list[Array], Array]:
+    def add_block(sums: list, rows: tuple) -> tuple[list, Array]:
         queries, doutput, log_mass, expected = rows
 
-        def visit(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            dq, dk, dv = state
+        def visit(j: Array, state: tuple) -> tuple:
+            dq, dk, dv, dscoring = state
             keys = _key_block(k, j, block)
-            weights = jnp.exp(_logits(queries, keys, j, mask, scale) - log_mass)
+            score = functools.partial(_score, queries=queries, j=j, mask=mask)
+            logits, pull = jax.vjp(score, dot("BTH,BSH->BTS", queries.values, keys), scoring)
+            weights = jnp.exp(_hide(logits, queries, j, mask) - log_mass)
             dweights = dot("BTH,BSH->BTS", doutput, _key_block(v, j, block))
-            dlogits = (weights * (dweights - expected) * scale).astype(k.dtype)
+            dproducts, dbias = pull(weights * (dweights - expected))
+            dproducts = dproducts.astype(k.dtype)
             return (
-                dq + dot("BTS,BSH->BTH", dlogits, keys),
-                _add_at(dk, j, dot("BTH,BTS->BHS", queries.values, dlogits)),
+                dq + dot("BTS,BSH->BTH", dproducts, keys),
+                _add_at(dk, j, dot("BTH,BTS->BHS", queries.values, dproducts)),
                 _add_at(dv, j, dot("BTH,BTS->BHS", doutput, weights.astype(v.dtype))),
+                jax.tree.map(jnp.add, dscoring, dbias),
             )
 
-        start = (jnp.zeros(doutput.shape), *dkv)
-        dq, *dkv = jax.lax.fori_loop(queries.first, queries.stop, visit, start)
-        return dkv, dq.astype(k.dtype)
+        start = (jnp.zeros(doutput.shape), *sums)
+        dq, *sums = jax.lax.fori_loop(queries.first, queries.stop, visit, start)
+        return sums, dq.astype(k.dtype)
 
     # dk and dv are summed transposed, so that the smaller operand is the one to transpose.
     zeros = jnp.zeros(_fold(k, k.shape[2], block).mT.shape)
-    dkv, dq = jax.lax.scan(add_block, [zeros, zeros], (queries, doutput, log_mass, expected))
-    return _unfold(dq, shape), *(_unfold(d.mT, k.shape).astype(k.dtype) for d in dkv), None
+    sums = [zeros, zeros, jax.tree.map(jnp.zeros_like, scoring)]
+    (*dkv, dscoring), dq = jax.lax.scan(add_block, sums, (queries, doutput, log_mass, expected))
+    dk, dv = (_unfold(d.mT, k.shape).astype(k.dtype) for d in dkv)
+    return _unfold(dq, shape), dk, dv, None, dscoring
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _logits(queries: _Queries, keys: Array, j: Array, mask: Mask, scale: float) -> Array:
-    size = keys.shape[1]
+def _score(products: Array, scoring: Scoring, queries: _Queries, j: Array, mask: Mask) -> Array:
+    logits = scoring.unbiased(products)
+    if not scoring.bias:
+        return logits
+    # A bias depends on the distance alone, so a block needs one value for each diagonal.
+    kv_heads, keys = len(products) // len(mask.key_segments), products.shape[2]
+    heads = jax.eval_shape(scoring.bias, jnp.int32(0)).size
+    size = products.shape[1] * kv_heads // heads
+    farthest = queries.indices[::kv_heads, -1:] - j * keys
+    line = scoring.bias(farthest - jnp.arange(size + keys)).mT
+    # Repeated with a period one longer than a row, the line moves one place on in each row.
+    rows = jnp.tile(line, size)[..., :-size].reshape(len(line), heads, size, -1)[..., size - 1 :]
+    return logits + rows.reshape(len(products), -1, size, keys).swapaxes(1, 2).reshape(logits.shape)
+
+
+def _hide(logits: Array, queries: _Queries, j: Array, mask: Mask) -> Array:
+    size = logits.shape[2]
     segments = jax.lax.dynamic_slice_in_dim(mask.key_segments, j * size, size, axis=1)
-    segments = jnp.repeat(segments, len(keys) // len(segments), axis=0)
+    segments = jnp.repeat(segments, len(logits) // len(segments), axis=0)
     allowed = mask.allows(queries.segments, queries.indices, segments, j * size + jnp.arange(size))
-    return jnp.where(allowed, dot("BTH,BSH->BTS", queries.values, keys) * scale, _HIDDEN)
+    return jnp.where(allowed, logits, _HIDDEN)
 
 
 def _key_block(x: Array, j: Array, block: int) -> Array:

@@ -8,11 +8,12 @@ from jax import Array
 
 from llm import hardware
 from llm.ops.attention.mask import Mask
+from llm.ops.attention.scoring import Scoring
 
 MAX_LENGTH = 8192  # where the mask takes 128 MiB a row
 
 
-def objection(q: Array, mask: Mask) -> str | None:
+def objection(q: Array, mask: Mask, scoring: Scoring) -> str | None:
     """Why this back end cannot take the call, if it cannot."""
     _, length, _, head_size = q.shape
     device = hardware.devices()[0]
@@ -27,7 +28,9 @@ def objection(q: Array, mask: Mask) -> str | None:
     if head_size % 8 or head_size > 128:
         return "it needs a head size that is a multiple of 8, up to 128"
     if mask.offsets is not None or mask.key_segments.shape[1] != length:
-        return "it cannot read a KV cache"
+        return "it needs as many keys as queries, and no KV cache"
+    if scoring.bias or scoring.cap:
+        return "it takes no position bias or soft cap"
     if length % 2 or length > MAX_LENGTH:
         return f"it needs an even length, up to {MAX_LENGTH}"
     return None
@@ -38,7 +41,7 @@ def attend(
     k: Array,
     v: Array,
     mask: Mask,
-    scale: float,
+    scoring: Scoring,
     implementation: Literal["cudnn", "xla"] = "cudnn",
 ) -> Array:
     allowed = mask.dense()
@@ -50,7 +53,7 @@ def attend(
         k,
         v,
         mask=allowed[:, None],
-        scale=scale,
+        scale=scoring.scale,
         is_causal=mask.causal,  # lets cuDNN skip the upper half
         implementation=implementation,
     )

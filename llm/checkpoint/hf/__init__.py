@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints, in both directions. Family names appear only in `families`."""

@@ -1,0 +1,9 @@
+from llm.checkpoint.hf.families import llama, qwen2
+from llm.checkpoint.hf.family import Key
+
+FAMILY = qwen2.FAMILY.but(
+    name="qwen3",
+    architectures={"tokens": "Qwen3ForCausalLM"},
+    keys=qwen2.KEYS | {"head_dim": Key("head_size", 128), "attention_bias": llama.ATTENTION_BIAS},
+    fixed={"qk_norm": True},
+)

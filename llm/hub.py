@@ -1,0 +1,27 @@
+"""Files of models on the Hugging Face Hub."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from llm.errors import UserError
+from llm.files import local_path
+
+
+def fetch(source: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+    """`source` if it is a local path, or else a folder with the Hub model's matching files."""
+    path = local_path(source)
+    named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
+    if not named or path.parent.exists():
+        return path
+    import huggingface_hub  # slow to import
+
+    try:
+        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+    except Exception as error:  # the HTTP client's errors share no base with the Hub's
+        reason = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
+        raise UserError(
+            f"{source} is no local path, and the Hugging Face Hub did not give it ({reason}); "
+            "check the name, and run `hf auth login` for a gated model"
+        ) from None

@@ -1,0 +1,56 @@
+"""The attention sublayer, over a stack's own tokens or over an encoder's output."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+from jax import Array
+
+from llm.model.config import Execution, ModelConfig
+from llm.model.layers import Linear, Norm, residual_std
+from llm.ops.attention import attention
+from llm.ops.attention.mask import Mask
+from llm.ops.attention.scoring import Scoring
+from llm.ops.kv_cache import LayerCache
+from llm.ops.positions import SlopeBias, TableBias
+from llm.ops.rope import Rotation, rotate
+
+
+class View(NamedTuple):
+    """What attention needs to know of the tokens, besides their states."""
+
+    mask: Mask
+    rotation: Rotation | None = None
+    bias: SlopeBias | TableBias | None = None
+
+
+class Attention(nn.Module):
+    config: ModelConfig
+    execution: Execution
+
+    @nn.compact
+    def __call__(
+        self, x: Array, seen: Array | None, view: View, cache: LayerCache | None
+    ) -> tuple[Array, LayerCache]:
+        """Attend to the keys and values in `cache` and to those of `seen`, and return them all."""
+        c = self.config
+        biased = "qkv" in c.biases
+
+        def positioned(y: Array, name: str) -> Array:
+            y = Norm(c, "H", name=name)(y) if c.qk_norm else y
+            return rotate(y, view.rotation) if view.rotation else y
+
+        q = Linear("BTD,DNH->BTNH", (c.width, c.heads, c.head_size), biased, name="query")(x)
+        if seen is not None:
+            shape = (c.width, c.kv_heads, c.head_size)
+            k = positioned(Linear("BTD,DKH->BTKH", shape, biased, name="key")(seen), "key_norm")
+            v = Linear("BTD,DKH->BTKH", shape, biased, name="value")(seen)
+            cache = cache.write(k, v, view.mask.offsets) if cache else LayerCache(k, v)  # type: ignore[arg-type]
+        assert cache
+        scoring = Scoring(c.attention_scale, c.attention_cap, view.bias)
+        q = positioned(q, "query_norm")
+        mixed = attention(q, *cache, view.mask, scoring, self.execution.attention)
+        shape = (c.heads, c.head_size, c.width)
+        output = Linear(
+            "BTNH,NHD->BTD", shape, "output" in c.biases, residual_std(c), name="output"
+        )
+        return output(mixed), cache

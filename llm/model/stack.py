@@ -1,0 +1,144 @@
+"""An encoder or a decoder: positions, blocks and a last norm."""
+
+from operator import itemgetter
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from llm.model.attention import View
+from llm.model.block import Block, Context, Trace
+from llm.model.config import Execution, ModelConfig
+from llm.model.layers import PRODUCT, Norm, look_up
+from llm.model.weights import Weight
+from llm.ops.attention.mask import Mask
+from llm.ops.dropout import dropout
+from llm.ops.experts import Routing
+from llm.ops.kv_cache import Cache
+from llm.ops.positions import (
+    Alibi,
+    Buckets,
+    Learned,
+    Sinusoidal,
+    SlopeBias,
+    TableBias,
+    sequence_lengths,
+)
+from llm.ops.rope import Rope
+from llm.sharding import gathered, on_each_shard
+from llm.tokens import Tokens
+
+_KEPT_BY_REMAT = {"matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT), "full": None}
+
+
+class Stack(nn.Module):
+    config: ModelConfig
+    execution: Execution
+    layers: int
+    causal: bool
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Array,
+        tokens: Tokens,
+        memory: Array | None = None,
+        memory_segments: Array | None = None,
+        cache: Cache | None = None,
+    ) -> tuple[Array, Cache | None, list[Routing]]:
+        c, segments, positions = self.config, tokens.segments, tokens.positions
+        if cache is None:
+            mask = Mask(segments, segments, causal=self.causal)
+            final_lengths = on_each_shard(sequence_lengths, ["B", "B"], "B")(segments, positions)
+        else:
+            lengths = cache.lengths + segments.sum(-1)
+            filled = jnp.arange(cache.capacity) < lengths[:, None]
+            mask = Mask(segments, filled.astype(jnp.int32), cache.lengths)
+            positions, final_lengths = (
+                positions + cache.lengths[:, None],
+                cache.final_lengths[:, None],
+            )
+        x, view = self._locate(x, positions, final_lengths, View(mask))
+        if c.token_types:  # every token is of the first type
+            table = Weight("table", "RD", (c.token_types, c.width)).declare(self, "token_types")
+            x += gathered(table)[0]
+        if c.embedding_norm:
+            x = Norm(c, name="embedding_norm")(x)
+        x = dropout(x, c.dropout, tokens.noise, 0).astype(self.execution.dtype)
+
+        cross = None if memory_segments is None else Mask(segments, memory_segments, causal=False)
+        context = Context(view, tokens.noise, memory, cross)
+        if self.execution.scan and cache is None and not self.is_initializing():
+            x, traces = self._scan(x, context)
+        else:
+            traces = []
+            for i in range(self.layers):
+                remembered = cache.memory[i] if cache and cache.memory else None
+                before = Trace(cache.layers[i] if cache else None, remembered)
+                x, trace = self._block(i, name=f"layer_{i}")(x, i, context, before)
+                traces.append(trace)
+        if cache:
+            layers, memories = (tuple(filter(None, (t[n] for t in traces))) for n in (0, 1))
+            cache = Cache(layers, lengths, cache.final_lengths, memories, memory_segments)  # type: ignore[arg-type]
+        if c.norm_placement != "post":
+            x = Norm(c, name="final_norm")(x)
+        return x, cache, [trace.routing for trace in traces if trace.routing]
+
+    @nn.nowrap
+    def _locate(self, x: Array, positions: Array, lengths: Array, view: View) -> tuple[Array, View]:
+        c = self.config
+        match position := c.position:
+            case Rope():
+                view = view._replace(rotation=position.rotation(c.head_size, positions, lengths))
+            case Sinusoidal():
+                x += position(positions, c.width)
+            case Learned():
+                table = Weight("table", "RD", (c.max_length, c.width)).declare(self, "positions")
+                x += look_up(table, positions)
+            case Alibi():
+                view = view._replace(bias=SlopeBias(c.heads))
+            case Buckets():
+                table = Weight("table", "RN", (position.count, c.heads)).declare(self, "buckets")
+                by_distance = gathered(table).astype(jnp.float32)[position.lookup(self.causal)]
+                view = view._replace(bias=TableBias(by_distance))
+        return x, view
+
+    @nn.nowrap
+    def _kind(self, i: int) -> tuple[int | None, bool]:
+        """Layer `i`'s window, and whether it has experts."""
+        c = self.config
+        sparse = c.experts is not None and i not in c.experts.dense_layers
+        return None if i in c.global_layers else c.window, sparse
+
+    @nn.nowrap
+    def _block(self, i: int, **placement: Any) -> Block:
+        block = Block
+        if self.execution.remat != "none" and not self.is_initializing():
+            block = nn.remat(Block, policy=_KEPT_BY_REMAT[self.execution.remat])
+        return block(self.config, self.execution, *self._kind(i), **placement)
+
+    @nn.nowrap
+    def _scan(self, x: Array, context: Context) -> tuple[Array, list[Trace]]:
+        """Loops over the shortest run of layers that repeats. Parameters are stacked only here."""
+        kinds = [self._kind(i) for i in range(self.layers)]
+        period = next(
+            n for n in range(1, self.layers + 1) if kinds == kinds[:n] * (self.layers // n)
+        )
+        layers = [self.variables["params"][f"layer_{i}"] for i in range(self.layers)]
+        runs = [layers[i : i + period] for i in range(0, self.layers, period)]
+
+        def run(x: Array, inputs: tuple) -> tuple[Array, list[Trace]]:
+            first, layers = inputs
+            traces = []
+            for i, params in enumerate(layers):
+                block: Any = self._block(i, parent=None)
+                x, trace = block.apply({"params": params}, x, first + i, context, Trace())
+                traces.append(Trace(routing=trace.routing))
+            return x, traces
+
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *runs)
+        inputs: tuple = (jnp.arange(0, self.layers, period), stacked)
+        x, traces = jax.lax.scan(run, x, inputs)
+        return x, [t for n in range(len(runs)) for t in jax.tree.map(itemgetter(n), traces)]
