@@ -155,4 +155,8 @@ if __name__ == "__main__":
         write_tiny(Path(sys.argv[2]))
     else:
         for line in sys.stdin:
-            print("RESULT", json.dumps(answer(json.loads(line))), flush=True)
+            try:
+                result = answer(json.loads(line))
+            except Exception as error:  # fails the one test that asked
+                result = {"error": repr(error)}
+            print("RESULT", json.dumps(result), flush=True)
