@@ -1,5 +1,6 @@
 """The base of every config class, and the reading of YAML files with `key=value` overrides."""
 
+import datetime
 import difflib
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -130,6 +131,12 @@ def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
         raise UserError(f"{source}{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{source}: not YAML in UTF-8: {error}") from None
+    except UserError:
+        raise
+    except ValueError as error:  # an impossible date
+        raise UserError(
+            f"{source}: {error}; put quotes around text that looks like a date"
+        ) from None
     except RecursionError:
         raise UserError(f"{source}: nested too deeply") from None
 
@@ -137,6 +144,8 @@ def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
 def _with_value(values: Any, key: tuple[str, ...], value: Any, override: str) -> Any:
     if not key:
         return value
+    if isinstance(values, str) and values.isidentifier():  # a tagged union, given by its tag alone
+        values = {"type": values}
     if not isinstance(values, dict | None):
         raise UserError(f"{override}: {values!r} has no key {key[0]}; replace the whole value")
     values = values or {}
@@ -157,6 +166,8 @@ def _describe(problem: ErrorDetails, values: Any, source: str, places: Mapping[K
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":
         key, message = (*key, steps[-1]), "this key is required"
+    elif problem["type"] == "string_type" and isinstance(problem["input"], bool | datetime.date):
+        message = f"YAML reads this as {problem['input']}; put quotes around it"
     elif problem["type"] in ("model_type", "model_attributes_type"):
         message = "expected keys and values, as in {key: value}"
     elif problem["type"] not in ("unknown_key", "value_error", "union_tag_invalid", "too_short"):

@@ -1,12 +1,15 @@
 """Small promises about local files: where caches go, and writes that are whole or absent."""
 
 import contextlib
+import glob
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from llm.errors import UserError
 
@@ -56,6 +59,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     if path.exists() and (path.is_file() or any(path.iterdir())):
         raise UserError(f"{path} exists; remove it or name another destination")
     path = path.resolve()
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.*.partial/"):
+        owner = stale.suffixes[-2][1:]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):  # it was killed
+            shutil.rmtree(stale, ignore_errors=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     scratch.mkdir(parents=True)
     try:

@@ -13,7 +13,7 @@ def fetch(source: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     """`source` if it is a local path, or else a folder with the Hub model's matching files."""
     path = local_path(source)
     named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
-    if not named or path.parent.exists():
+    if not named or path.exists():
         return path
     import huggingface_hub  # slow to import
 

@@ -13,6 +13,7 @@ from scipy.special import softmax
 from llm import hardware
 from llm.checkpoint.sources import open_source
 from llm.config import Config, Count, Seed
+from llm.data.pairs import truncated
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.generate.decode import Rules, decode, padded
@@ -99,17 +100,21 @@ class Model:
             for row in softmax(logits, -1)
         ]
 
-    def embed(self, texts: str | Sequence[str], pooling: str = "mean") -> np.ndarray:
+    def embed(
+        self, texts: str | Sequence[str], pooling: str = "mean", truncate: bool = False
+    ) -> np.ndarray:
         """[texts, width]: the `mean` of an encoder's last states, or its `first` token's."""
         self._require(self.config.type == "encoder", "embed needs an encoder")
         if pooling not in ("mean", "first"):
             raise UserError(f"pooling is mean or first, not {pooling!r}")
-        return self._pooled(texts, pooling).reshape(-1, self.config.width)
+        return self._pooled(texts, pooling, truncate).reshape(-1, self.config.width)
 
-    def classify(self, texts: str | Sequence[str]) -> list[dict[str, float]]:
+    def classify(
+        self, texts: str | Sequence[str], truncate: bool = False
+    ) -> list[dict[str, float]]:
         """For each text, the labels with their probabilities, likeliest first."""
         self._require(self.config.head == "classes", "classify needs a model trained to classify")
-        rows = [softmax(row).tolist() for row in self._pooled(texts, "classes")]
+        rows = [softmax(row).tolist() for row in self._pooled(texts, "classes", truncate)]
         pairs = (zip(self.config.labels, row, strict=True) for row in rows)
         return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 
@@ -162,8 +167,10 @@ class Model:
         rows = [self._prompt(each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
         return (rows[start : start + MAX_ROWS] for start in range(0, len(rows), MAX_ROWS))
 
-    def _pooled(self, texts: str | Sequence[str], kind: str) -> np.ndarray:
-        batches = (padded(self.transformer, group) for group in self._groups(texts))
+    def _pooled(self, texts: str | Sequence[str], kind: str, truncate: bool) -> np.ndarray:
+        most = self.config.max_length if truncate else None
+        groups = ([truncated(ids, most) for ids in group] for group in self._groups(texts))
+        batches = (padded(self.transformer, group) for group in groups)
         results = (np.asarray(_pool(self.transformer, kind, self.params, b)) for b in batches)
         return np.array([row for result in results for row in result], np.float32)
 
@@ -176,9 +183,9 @@ class Model:
             # A decoder's prompt is to be continued, so nothing marks its end.
             ending = [] if self.config.type == "decoder" else self.tokenizer.ending
             prompt = self.tokenizer.prefix + self.tokenizer.encode_plain([prompt])[0] + ending
-        if not len(prompt):
+        if not (ids := self._checked(prompt)):
             raise UserError("a prompt is empty, and the tokenizer adds no start token")
-        return self._checked(prompt)
+        return ids
 
     def _checked(self, ids: Sequence[int]) -> list[int]:
         array, size = np.asarray(ids), self.config.vocab_size

@@ -48,7 +48,9 @@ class Checkpoint(Source):
         self.folder, self.model = folder, self.manifest.model
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder / "tokenizer", self.manifest.eos_token)
+        return load_tokenizer(
+            self.folder / "tokenizer", self.manifest.eos_token, self.model.vocab_size
+        )
 
     def params(self, like: Params) -> Params:
         if self.manifest.arrays == "orbax":

@@ -23,11 +23,14 @@ class CheckpointConfig(Config):
 
 
 def checkpoints_of(run_dir: Path) -> dict[int, Checkpoint]:
-    """The finished checkpoints by step, oldest first."""
-    found = [
-        Checkpoint(path.parent) for path in sorted(run_dir.glob(f"checkpoints/[!.]*/{MANIFEST}"))
-    ]
-    return dict(sorted({each.manifest.step: each for each in found}.items()))
+    """A finished checkpoint for each step, oldest first."""
+    return {each.manifest.step: each for each in _all_checkpoints(run_dir)}
+
+
+def _all_checkpoints(run_dir: Path) -> list[Checkpoint]:
+    """With users' copies, which may share a step."""
+    found = [Checkpoint(path.parent) for path in run_dir.glob(f"checkpoints/[!.]*/{MANIFEST}")]
+    return sorted(found, key=lambda each: (each.manifest.step, each.folder))
 
 
 class Series:
@@ -70,8 +73,8 @@ class Series:
 
     def go_back(self, step: int) -> None:
         """Move later checkpoints out of the way. Newest first, so that a kill leaves no gap."""
-        for later, checkpoint in reversed(checkpoints_of(self._run_dir).items()):
-            if later > step:
+        for checkpoint in reversed(_all_checkpoints(self._run_dir)):
+            if (later := checkpoint.manifest.step) > step:
                 self._set_aside(checkpoint.folder)
                 self._record(self._written - {later})
 

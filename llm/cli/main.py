@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -140,6 +141,8 @@ def train_tokenizer(
 
 def main(arguments: list[str] | None = None) -> None:
     messages.show()
+    # As an exception, so that unfinished files are cleared away.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(arguments, prog_name="ropewalk")
     except (UserError, Diverged, OSError) as error:

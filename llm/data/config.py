@@ -73,7 +73,10 @@ class TokenizerConfig(Config):
 
     def build(self, files: list[File], special_tokens: tuple[str, ...] = ()) -> Tokenizer:
         if self.path:
-            return load_tokenizer(self.path, self.eos_token)
+            tokenizer = load_tokenizer(self.path, self.eos_token)
+            for name in ("config.json", "generation_config.json"):  # they describe another model
+                tokenizer.companions.pop(name, None)
+            return tokenizer
         if arrays := [file.path for file in files if file.holds_tokens]:
             raise UserError(f"{arrays[0]} holds ids; set `tokenizer` to the one that made them")
         return train_tokenizer(files, self.vocab_size or 8192, special_tokens)

@@ -84,7 +84,7 @@ def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
 
 def _array_chunks(file: File, tokenizer: Tokenizer) -> Iterator[Chunk]:
     """A document starts with each row, and after each end token."""
-    array = token_array(file)
+    array = token_array(file, tokenizer.vocab_size)
     after_end = False
     for offset in range(0, array.size, CHUNK_LENGTH):
         ids = np.asarray(array.flat[offset : offset + CHUNK_LENGTH])

@@ -52,13 +52,18 @@ def labelled_rows(store: TokenStore, length: int) -> Rows:
     def read(row: int, *_: object) -> Batch:
         members = rows[row].tolist() if row < len(rows) else []
         texts = [store.document(2 * n) for n in members]
-        tokens = _joined([ids[:-1][: length - 1] + ids[-1:] for ids in texts], length)
+        tokens = _joined([truncated(ids, length) for ids in texts], length)
         labels = _joined([store.document(2 * n + 1) for n in members], slots)
         firsts = np.flatnonzero((tokens.positions == 0) & (tokens.segments != 0))
         picks = np.pad(firsts, (0, slots - len(firsts))).astype(np.int32)
         return Batch(tokens, labels.ids, np.float32(labels.segments != 0), picks=picks)
 
     return Rows(len(rows), read)
+
+
+def truncated(ids: list[int], length: int | None) -> list[int]:
+    """Keeps the end token."""
+    return ids[:-1][: length - 1] + ids[-1:] if length else ids
 
 
 def sequence_row(

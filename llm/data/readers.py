@@ -36,8 +36,8 @@ class ReadOptions(Config):
     """Splits text files into documents."""
     text_field: str = "text"
     """The key or column that holds the text, in any letter case."""
-    token_dtype: Literal["uint16", "uint32", "int32", "int64"] = "uint16"
-    """The type of the ids in a `.bin` file."""
+    token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    """The type of the ids in a `.bin` file. By default uint16, if that holds the vocabulary."""
 
 
 class Columns(NamedTuple):
@@ -111,9 +111,9 @@ def pieces(file: File) -> Iterator[Piece]:
                 text, first = "", True
 
 
-def token_array(file: File) -> np.ndarray:
+def token_array(file: File, vocab_size: int) -> np.ndarray:
     """A memory map of the ids: [tokens], or [documents, tokens]."""
-    path, dtype = file.path, np.dtype(file.options.token_dtype)
+    path, dtype = file.path, np.dtype(file.options.token_dtype or "uint16")
     if path.suffix.lower() in DECOMPRESSORS:
         raise UserError(f"{path}: decompress token arrays first")
     with naming(path):
@@ -126,6 +126,8 @@ def token_array(file: File) -> np.ndarray:
                 found = f"{array.dtype} of shape {array.shape}"
                 raise UserError(f"{path}: expected integers in 1 or 2 dimensions, not {found}")
             return array
+        if vocab_size > 1 << 16 and not file.options.token_dtype:
+            raise UserError(f"{path}: uint16 cannot hold this tokenizer's ids; set token_dtype")
         size = path.stat().st_size
         if size % dtype.itemsize:
             raise UserError(f"{path}: {size} bytes are no array of {dtype}; set token_dtype")

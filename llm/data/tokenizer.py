@@ -4,9 +4,10 @@ import abc
 import functools
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import sentencepiece
 import tokenizers
@@ -14,6 +15,8 @@ import tokenizers
 from llm import hardware, hub
 from llm.errors import UserError
 from llm.files import read_json_object, write_atomically
+
+log = logging.getLogger(__name__)
 
 FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
 COMPANIONS = (
@@ -28,7 +31,7 @@ SPACE_MARK = "\u2581"
 
 
 class Tokenizer(abc.ABC):
-    file_name: Literal["tokenizer.model", "tokenizer.json"]
+    file_name: str
     content: bytes
     """The tokenizer's file."""
     ids: Sequence[int]
@@ -66,7 +69,7 @@ class Tokenizer(abc.ABC):
     @property
     def ending(self) -> list[int]:
         """What closes a document, or the input of an encoder."""
-        return self.suffix or ([] if self.eos_id is None else [self.eos_id])
+        return self.suffix if self.eos_id is None else [self.eos_id]
 
     @property
     def frame(self) -> list[int]:
@@ -83,7 +86,7 @@ class Tokenizer(abc.ABC):
         """Those of the checkpoint's generation settings, and the end token."""
         settings = self.settings("generation_config.json") or self.settings("config.json")
         named = settings.get("eos_token_id")
-        ids = [*(named if isinstance(named, list) else [named]), self.eos_id]
+        ids = [*(named if isinstance(named, list) else [named]), *self.ending[-1:]]
         return list(
             dict.fromkeys(n for n in ids if isinstance(n, int) and 0 <= n < self.vocab_size)
         )
@@ -92,7 +95,8 @@ class Tokenizer(abc.ABC):
         return json.loads(self.companions.get(name, "{}"))
 
     def save(self, folder: Path) -> None:
-        for name, content in (self.companions | {self.file_name: self.content}).items():
+        own = {self.file_name: self.content} if self.content else {}
+        for name, content in (self.companions | own).items():
             write_atomically(folder / name, content)
 
     @property
@@ -101,7 +105,9 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.content + json.dumps(self.eos_token).encode()).hexdigest()
+        return hashlib.sha256(
+            self.content + json.dumps([self.frame, self.vocab_size]).encode()
+        ).hexdigest()
 
 
 class SentencePiece(Tokenizer):
@@ -168,22 +174,62 @@ class JsonTokenizer(Tokenizer):
         return str(self._model.id_to_token(token_id))
 
 
-def load_tokenizer(source: str | Path, eos_token: str | None = None) -> Tokenizer:
-    """From a SentencePiece model, a `tokenizer.json`, or a folder or Hub model that holds one."""
+class IdsOnly(Tokenizer):
+    """Stands in where a model came without a tokenizer. Ids pass, and text is refused."""
+
+    def __init__(self, size: int) -> None:
+        self.content, self.ids, self.prefix, self.suffix = b"", range(size), [], []
+        super().__init__(None)
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        raise UserError(f"this model came without {' or '.join(FILES[:2])}, so it takes only ids")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return ""
+
+    def id_of(self, token: str) -> int | None:
+        return None
+
+    def token_of(self, token_id: int) -> str:
+        return str(token_id)
+
+
+def load_tokenizer(
+    source: str | Path, eos_token: str | None = None, model_size: int = 0
+) -> Tokenizer:
+    """From a SentencePiece model, a `tokenizer.json`, or a folder or Hub model that holds one.
+
+    A model's own folder, whose vocabulary has `model_size`, need not hold any.
+    """
     path = hub.fetch(source, FILES + COMPANIONS)
     file = next((each for each in [*map(path.joinpath, FILES), path] if each.is_file()), None)
-    if file is None:
+    if not (file or model_size):
         raise UserError(f"{source}: no tokenizer here; it needs a tokenizer.json or a .model file")
-    beside = [file.with_name(name) for name in COMPANIONS] if file.name in FILES else []
+    folder = path.parent if file == path else path
+    beside = [folder / name for name in COMPANIONS] if not file or file.name in FILES else []
     beside = [each for each in beside if each.is_file()]
     settings = {each.name: read_json_object(each) for each in beside if each.suffix == ".json"}
-    try:
-        if eos_token is None:
-            named = settings.get("tokenizer_config.json", {}).get("eos_token")
-            eos_token = named["content"] if isinstance(named, dict) else named
-        kind = JsonTokenizer if file.suffix.lower() == ".json" else SentencePiece
-        tokenizer = kind(file.read_bytes(), eos_token)
-    except Exception as error:  # the tokenizers library raises the base class
-        raise UserError(f"{file}: cannot be used as a tokenizer: {error}") from None
+    if file:
+        tokenizer = _read(file, eos_token, settings.get("tokenizer_config.json", {}))
+    else:
+        log.warning("%s has no %s, so the model takes ids and no text", source, FILES[0])
+        tokenizer = IdsOnly(model_size)
     tokenizer.companions = {each.name: each.read_bytes() for each in beside}
     return tokenizer
+
+
+def _read(file: Path, eos_token: str | None, settings: dict[str, Any]) -> Tokenizer:
+    try:
+        named = eos_token or settings.get("eos_token")
+        eos_token = named["content"] if isinstance(named, dict) else named
+        if file.suffix.lower() == ".json":
+            return JsonTokenizer(file.read_bytes(), eos_token)
+        tokenizer = SentencePiece(file.read_bytes(), eos_token)
+        added = max(map(int, settings.get("added_tokens_decoder", [0]) or [0]))
+        if added >= tokenizer.vocab_size or settings.get("extra_ids"):
+            raise ValueError("tokenizer_config.json adds tokens to it; save it as a tokenizer.json")
+        if settings.get("add_bos_token") is False:
+            tokenizer.prefix = []
+        return tokenizer
+    except Exception as error:  # the tokenizers library raises the base class
+        raise UserError(f"{file}: cannot be used as a tokenizer: {error}") from None

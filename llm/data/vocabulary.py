@@ -85,4 +85,5 @@ def _without_rare_characters(sentences: list[str], most: int) -> list[str]:
     counts = np.bincount(np.frombuffer("".join(sentences).encode("utf-32-le"), np.uint32))
     by_count = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     rare = dict.fromkeys(by_count[most:].tolist(), "\t")
-    return [sentence.translate(rare) for sentence in sentences] if rare else sentences
+    rare[0x2585] = "\t"  # SentencePiece reserves it, and drops any sentence that has it
+    return [sentence.translate(rare) for sentence in sentences]

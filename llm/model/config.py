@@ -21,8 +21,9 @@ class Experts(Config):
     """Of each expert. By default `ffn_width`."""
     shared_width: Size = 0
     """Of one more expert that every token passes, behind a sigmoid gate."""
-    normalise: bool = True
-    """Whether the chosen experts' weights are made to sum to 1."""
+    normalise: bool | None = None
+    """Makes the chosen experts' weights sum to 1. By default not for one expert alone, whose
+    router would then get no gradient."""
     dense_layers: tuple[int, ...] = ()
     balance_loss: pydantic.NonNegativeFloat = 0.01
     z_loss: pydantic.NonNegativeFloat = 0.001
@@ -94,7 +95,8 @@ class ModelConfig(Config):
         ffn_width = self.ffn_width or (64 * -(-self.width // 24) if self.gated else 4 * self.width)
         if experts := self.experts:
             width, dense = experts.width or ffn_width, self._layers(experts.dense_layers)
-            experts = experts.replace(width=width, dense_layers=dense)
+            normalise = experts.active > 1 if experts.normalise is None else experts.normalise
+            experts = experts.replace(width=width, dense_layers=dense, normalise=normalise)
             ffn_width = ffn_width if dense else width
         global_layers = self._layers(self.global_layers)
         windowed = self.window and len(global_layers) < self.layers
@@ -139,6 +141,8 @@ class ModelConfig(Config):
             raise ValueError("experts have no biases; remove ffn from biases")
         if (self.head == "classes") != (len(self.labels) > 1):
             raise ValueError("head: classes goes with two or more labels")
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("a label is listed twice")
         if self.head in ("classes", "none") and self.type != "encoder":
             raise ValueError(f"head: {self.head} is for encoders")
         if 0 < self.vocab_size <= self.start_id:

@@ -56,7 +56,7 @@ class Mixture(nn.Module):
         logits = Linear("BTD,DR->BTR", (c.width, experts.count), name="router")(
             x.astype(jnp.float32)
         )
-        choose = functools.partial(route, active=experts.active, normalise=experts.normalise)
+        choose = functools.partial(route, active=experts.active, normalise=bool(experts.normalise))
         gates, routing = on_each_shard(choose, ["B", "B"], "B")(logits, real)
         shape = (experts.count, experts.width, c.width)
         hidden = _expand(c, functools.partial(Linear, "BTD,EFD->BTEF", shape), x) * gates[..., None]

@@ -133,8 +133,9 @@ class SequenceToSequence(_Supervised):
     def rows(
         self, store: TokenStore, length: int, tokenizer: Tokenizer, model: ModelConfig
     ) -> Rows:
-        model.check_length(target_len := self.target_len or length)
-        return pairs.pair_rows(store, (length, target_len), tokenizer, model.start_id)
+        return pairs.pair_rows(
+            store, (length, self.target_len or length), tokenizer, model.start_id
+        )
 
 
 class Classification(_Supervised):

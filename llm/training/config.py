@@ -73,8 +73,9 @@ class RunConfig(Config):
 
     @pydantic.model_validator(mode="after")
     def _one_starting_point(self) -> Self:
-        if self.init_from and (self.model, self.tokenizer) != (ModelConfig(), TokenizerConfig()):
-            raise ValueError("init_from brings its own model and tokenizer; remove those keys")
+        plain = ModelConfig(dropout=self.model.dropout), TokenizerConfig()
+        if self.init_from and (self.model, self.tokenizer) != plain:
+            raise ValueError("init_from brings its own model and tokenizer; set only model.dropout")
         return self
 
 

@@ -30,6 +30,9 @@ from llm.training.step import State
 
 log = logging.getLogger(__name__)
 
+_OUTPUTS: tuple[str, ...] = ("checkpoints", "set_aside", "tensorboard", "profile", "loss.png")
+_OUTPUTS += ("metrics.jsonl", "metrics.discarded.jsonl")
+
 
 class Corpus(NamedTuple):
     tokenizer: Tokenizer
@@ -93,12 +96,15 @@ def prepare(config: RunConfig, from_step: int | None = None) -> Job:
     resumed, origin = _starting_points(config, from_step)
     objective, size, length = config.objective, config.train.batch_size, config.train.seq_len
     model = objective.adapt(origin.model if origin else config.model)
-    plan(config, _fitted(model, 1, length))  # so that a bad shape is found before tokenizing
+    if "dropout" in config.model.model_fields_set:
+        model = model.replace(dropout=config.model.dropout)
+    longest = max(length, getattr(objective, "target_len", None) or 0)
+    plan(config, _fitted(model, 1, longest))  # so that a bad shape is found before tokenizing
     corpus = _corpus(config, origin)
     record = resume.record(config, corpus.train)
     if resumed:
         resume.check_data(record, resumed)
-    model = _fitted(model, corpus.tokenizer.vocab_size, length)
+    model = _fitted(model, corpus.tokenizer.vocab_size, longest)
     rows = functools.partial(objective.rows, length=length, tokenizer=corpus.tokenizer, model=model)
     mixture = [(rows(store), weight) for store, weight in corpus.train]
     held_out = corpus.valid and rows(corpus.valid)
@@ -136,21 +142,43 @@ def _starting_points(
 
 def _corpus(config: RunConfig, origin: Source | None) -> Corpus:
     data, columns = config.data, config.objective.columns
-    groups, held_out = data.mixture(columns), data.files(data.valid, columns)
+    held_out = data.files(data.valid, columns)
+    groups = [
+        (_trainable(config, files, held_out), weight) for files, weight in data.mixture(columns)
+    ]
     tokenizer = _tokenizer(config, origin, [file for group, _ in groups for file in group])
     store = functools.partial(open_store, tokenizer=tokenizer, cache=data.cache_dir)
     train = [(store(group), weight) for group, weight in groups]
     return Corpus(tokenizer, train, store(held_out) if held_out else None)
 
 
+def _trainable(config: RunConfig, files: list[File], held_out: list[File]) -> list[File]:
+    """A folder or a glob may also take in the validation files, and the run's own outputs."""
+    outputs = {local_path(config.run_dir).resolve() / name for name in _OUTPUTS}
+    paths = {file: file.path.resolve() for file in files}
+    files = [file for file, path in paths.items() if outputs.isdisjoint([path, *path.parents])]
+    held = {file.path.resolve() for file in held_out}
+    apart = [file for file in files if paths[file] not in held]
+    if not apart:
+        log.warning("data.valid names training files, so its figures are not held out")
+    elif len(apart) < len(files):
+        log.info("not training on %d files that are in data.valid", len(files) - len(apart))
+    return apart or files
+
+
 def _tokenizer(config: RunConfig, origin: Source | None, files: list[File]) -> Tokenizer:
     if origin is None:
         return config.tokenizer.build(files, config.objective.special_tokens)
     tokenizer, path = origin.tokenizer(), config.tokenizer.path
+    if not isinstance(origin, Checkpoint) or config.init_from:
+        return tokenizer
     # The checkpoint has its own copy, so the original may be gone; but it may not be another one.
-    named = config.tokenizer.build(files) if path and local_path(path).exists() else tokenizer
+    unchanged = config.tokenizer == resume.saved_config(origin).tokenizer
+    if unchanged and not (path and local_path(path).exists()):
+        return tokenizer
+    named = config.tokenizer.build(files, config.objective.special_tokens)
     if named.fingerprint != tokenizer.fingerprint:
-        raise resume.refusal(origin, f"{path} is not the tokenizer that the run started with")
+        raise resume.refusal(origin, "the tokenizer is not the one that the run started with")
     return tokenizer
 
 

@@ -164,10 +164,11 @@ class _Loop:
         series.save(step, write)
 
     def _diverged(self, step: int, cause: str) -> Diverged:
-        batch = self.job.config.train.batch_of(step)
+        train = self.job.config.train
+        skipped = [*map(list, train.skip_batches), [train.batch_of(step)] * 2]
         return Diverged(
             f"{cause} at step {step}; earlier checkpoints are untouched. Go past it with "
-            f"'train.skip_batches=[[{batch},{batch}]]', or start a run with a lower learning rate"
+            f"'train.skip_batches={skipped}', or start a run with a lower learning rate"
         )
 
 

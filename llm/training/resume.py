@@ -43,12 +43,16 @@ def record(config: RunConfig, mixture: list[tuple[TokenStore, float]]) -> dict[s
     return {"config": config.model_dump(mode="json"), "data": data}
 
 
+def saved_config(checkpoint: Checkpoint) -> RunConfig:
+    if not checkpoint.manifest.run:
+        raise refusal(checkpoint, "it holds converted weights, and no training state")
+    return RunConfig.parse(checkpoint.manifest.run["config"], str(checkpoint.folder))
+
+
 def check_config(config: RunConfig, checkpoint: Checkpoint) -> None:
     """Report each change from the checkpoint's config, or refuse it."""
     step = checkpoint.manifest.step
-    if not checkpoint.manifest.run:
-        raise refusal(checkpoint, "it holds converted weights, and no training state")
-    saved = RunConfig.parse(checkpoint.manifest.run["config"], str(checkpoint.folder))
+    saved = saved_config(checkpoint)
     before, after = (dict(leaves(c.model_dump(mode="json"))) for c in (saved, config))
     changes = {
         key: f"{key} was {before.get(key, 'unset')} and is now {after.get(key, 'unset')}"

@@ -20,6 +20,7 @@ from llm.data.store import TokenStore
 from llm.model.config import ModelConfig
 from tests.data.test_tokenizer import CODE, KOREAN, ours, with_dummy_prefix
 from tests.support import (
+    REFERENCES,
     column,
     logits_of_row,
     reference_folder,
@@ -91,6 +92,7 @@ def test_optional_scaling_keys_are_kept_or_refused(tmp_path):
         ("llama", {"hidden_act": "relu2"}, {}, "hidden_act: 'relu2'"),
         ("llama", {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": "yarn"}, {}, "wrong kind"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, {}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, "scale_attn_by_inverse"),
     ],
 )
@@ -172,6 +174,39 @@ def test_fine_tuning_starts_from_the_imported_weights_on_any_mesh(run_file, tmp_
     )
     nats = -jax.nn.log_softmax(expected)[np.arange(31), np.array(ids[1:])].mean()
     assert rows[0]["valid_loss"] == pytest.approx(float(nats), rel=1e-5)
+
+
+def test_a_model_without_a_tokenizer_takes_ids(tmp_path):
+    ids, _, expected = reference_inputs("llama")
+    ours = llm.convert(REFERENCES / "llama", tmp_path / "ours")
+    model = llm.load(llm.convert(ours, tmp_path / "hf", to="hf"))
+    np.testing.assert_allclose(logits_of_row(model, ids), expected, atol=1e-4)
+    assert model.generate([ids], max_new_tokens=1, temperature=0)[0].token_ids == [
+        expected[-1].argmax()
+    ]
+    with pytest.raises(llm.UserError, match="takes only ids"):
+        model.generate("text")
+
+
+def test_a_borrowed_tokenizer_brings_no_other_models_settings(run_file, tmp_path):
+    lender = reference_folder("llama", tmp_path)
+    (lender / "generation_config.json").write_text('{"eos_token_id": 9}')
+    (lender / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    train(run_file, f"tokenizer={{path: {lender}, eos_token: w7}}")
+    assert llm.load(llm.convert(tmp_path / "run", tmp_path / "hf", "hf")).tokenizer.stop_ids == [7]
+    with pytest.raises(llm.UserError, match="tokenizer is not the one"):
+        train(run_file, f"tokenizer={lender}")
+
+
+def test_a_family_that_forces_its_tokenizer_does_not_get_ours(run_file, tmp_path):
+    train(run_file, "model.biases=[qkv]")
+    with pytest.raises(llm.UserError, match="Qwen2Tokenizer"):
+        llm.convert(tmp_path / "run", tmp_path / "hf", "hf")
+
+
+def test_a_killed_conversion_is_cleared_away_by_the_next(tmp_path):
+    (tmp_path / ".out.99999999.partial").mkdir()
+    assert [llm.convert(REFERENCES / "llama", tmp_path / "out")] == list(tmp_path.iterdir())
 
 
 def test_a_trained_model_exports(run_file, tmp_path):

@@ -50,6 +50,8 @@ def test_from_text_to_generation(run_file, tmp_path, capsys):
         (("dtype: float32", "seed: 1\nseed: 2"), "run.yaml:9: seed is already set on line 8"),
         (("dtype: float32", "\tseed: 1"), "run.yaml:8: not valid YAML"),
         (("dtype: float32", "seed: &loop [*loop]"), "nested too deeply"),
+        (("dtype: float32", "init_from: 2027-13-01"), "put quotes around"),
+        (("dtype: float32", "init_from: no"), "run.yaml:8: init_from: YAML reads this as False"),
         (("run_dir:", "# run_dir:"), "run_dir: this key is required"),
         (("valid.jsonl", "absent.jsonl"), "absent.jsonl: no such file"),
         (("valid.jsonl", "broken.jsonl"), "broken.jsonl:2: not valid JSON"),
@@ -104,3 +106,8 @@ def test_a_run_killed_again_and_again_gives_the_unbroken_losses(run_file, tmp_pa
     resumed, unbroken = read_metrics(tmp_path / "run"), read_metrics(tmp_path / "unbroken")
     for name in ("step", "loss", "grad_norm"):
         assert column(resumed, name) == column(unbroken, name)
+
+
+def test_an_override_reaches_into_a_type_that_was_given_alone(run_file):
+    config = llm.load_config(run_file, ["objective=masked_lm", "objective.mask_rate=0.2"])
+    assert (config.objective.type, config.objective.mask_rate) == ("masked_lm", 0.2)

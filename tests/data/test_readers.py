@@ -111,5 +111,8 @@ def test_token_arrays_of_the_wrong_type_are_refused(tmp_path):
     causes = {"a.bin": "token_dtype", "pickled.npy": "not a plain", "real.npy": "integers"}
     for name, cause in causes.items():
         with pytest.raises(UserError, match=cause):
-            token_array(File(tmp_path / name))
-    assert token_array(File(tmp_path / "a.bin", ReadOptions(token_dtype="uint32")))[-1] == 98
+            token_array(File(tmp_path / name), 100)
+    np.uint32([5, 70000]).tofile(tmp_path / "wide.bin")
+    with pytest.raises(UserError, match="token_dtype"):
+        token_array(File(tmp_path / "wide.bin"), 128000)
+    assert token_array(File(tmp_path / "a.bin", ReadOptions(token_dtype="uint32")), 100)[-1] == 98

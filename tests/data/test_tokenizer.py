@@ -102,3 +102,26 @@ def test_a_file_that_is_no_tokenizer(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match="cannot be used as a tokenizer"):
         load_tokenizer(tmp_path / name)
+
+
+def test_a_suffix_ends_documents_and_generation_alike():
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "[SEP]": 1, "E": 2}, "a"))
+    model.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A [SEP]", None, [("[SEP]", 1)]
+    )
+    plain, chosen = (JsonTokenizer(model.to_str().encode(), eos) for eos in (None, "E"))
+    assert (plain.ending, plain.stop_ids, chosen.ending, chosen.stop_ids) == ([1], [1], [2], [2])
+
+
+def test_settings_beside_a_sentencepiece_model_are_followed_or_refused(tmp_path):
+    ours().save(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": false}')
+    assert load_tokenizer(tmp_path).encode("cat") == ours().encode("cat")[1:]
+    (tmp_path / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"400": {}}}')
+    with pytest.raises(UserError, match="adds tokens"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_corpus_with_sentencepieces_reserved_character(tmp_path):
+    tokenizer = train_tokenizer([File(write_jsonl(tmp_path / "a.jsonl", ["a \u2585 bar"]))], 300)
+    assert tokenizer.decode(tokenizer.encode("\u2585")) == "\u2585"

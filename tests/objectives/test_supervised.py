@@ -198,7 +198,13 @@ def test_a_translator_learns_and_generates(run_file, tmp_path):
     pairs = {text: text.split()[-1].upper() for text in sentences(40)}
     (tmp_path / "a.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs.items()))
     settings = "objective=seq2seq", "model.type=encoder_decoder", "checkpoint.every=999"
-    train(run_file, *settings, f"data={{train: {tmp_path}/a.tsv}}", "train.steps=150")
+    train(
+        run_file,
+        *settings,
+        f"data={{train: {tmp_path}/a.tsv}}",
+        "train.steps=600",
+        "optimizer.learning_rate=5e-3",
+    )
     results = llm.load(tmp_path / "run").generate(list(pairs), temperature=0)
     assert [result.text for result in results] == list(pairs.values())
 
@@ -225,3 +231,9 @@ def test_fill_mask_and_embed(tmp_path):
     assert_trees_close(model.embed("w3 w4", pooling="first")[0], states[0])
     with pytest.raises(llm.UserError, match="cannot generate"):
         model.generate("w3")
+
+
+def test_a_router_that_picks_one_expert_still_learns_from_the_task():
+    model, params = tiny_model(experts={"active": 1})
+    gradients = jax.grad(lambda p: model.run(p, Tokens.padded([[5, 6]], 2)).hidden.sum())(params)
+    assert abs(flatten(gradients)["decoder.layer_0.experts.router.kernel"]).max() > 1e-3

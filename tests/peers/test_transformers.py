@@ -12,15 +12,18 @@ import pytest
 import llm
 from llm import hub
 from llm.checkpoint.folder import write_weights
+from llm.checkpoint.hf.families import FAMILIES
 from llm.checkpoint.hf.importing import _stored_tensors, read_config
+from llm.checkpoint.sources import open_source
 from llm.checkpoint.tensors import Tensor
+from llm.data.tokenizer import IdsOnly
 from llm.model.transformer import layout_of
 from llm.model.weights import flatten
+from tests.data.test_tokenizer import ours as trained
 from tests.support import (
     CASES,
     REFERENCES,
     logits_of_row,
-    number_tokenizer,
     reference_inputs,
     train,
 )
@@ -75,7 +78,7 @@ def test_export_of_weights_that_were_never_imported(ask, tmp_path, case):
         lambda w: np.float32(random.normal(w.fill, 0.3, w.shape)), layout_of(config)
     )
     tensors = {name: Tensor(x.shape, x.dtype, x.__getitem__) for name, x in flatten(params).items()}
-    write_weights(tmp_path, config, number_tokenizer(40), tensors)
+    write_weights(tmp_path, config, IdsOnly(40), tensors)
     ids, decoder_ids, _ = reference_inputs(case)
     theirs = ask(llm.convert(tmp_path, tmp_path / "hf", to="hf"), ids, decoder_ids)
     assert theirs["missing"] == theirs["unexpected"] == []
@@ -105,6 +108,15 @@ def test_a_model_trained_here_loads_with_its_tokenizer(ask, tmp_path, name):
     np.testing.assert_allclose(ours, theirs["logits"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("case", sorted(FAMILIES.keys() - {"qwen2"}))
+def test_our_tokenizer_survives_in_each_family(ask, tmp_path, case):
+    source = open_source(REFERENCES / case)
+    write_weights(tmp_path, source.model, trained(), source.tensors())
+    export = llm.convert(tmp_path, tmp_path / "hf", to="hf")
+    theirs = ask(export, *reference_inputs(case)[:2], texts=TEXTS)
+    assert theirs["ids"] == [llm.load(tmp_path)._prompt(text) for text in TEXTS]
+
+
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_checkpoint(ask, tmp_path, name):
     model, source = llm.load(name, dtype="float32"), hub.fetch(name, ["config.json"])
@@ -115,7 +127,9 @@ def test_a_real_checkpoint(ask, tmp_path, name):
     ids, greedy = model._prompt(prompt), 0 if kind == "encoder" else 24
     decoder_ids = [0, *ids[:8]] if kind == "encoder_decoder" else None
     theirs = ask(source, ids, decoder_ids, greedy, TEXTS)
-    assert theirs["ids"] == [model._prompt(text) for text in TEXTS]
+    # transformers 5 rebuilds T5's tokenizer to drop trailing whitespace; we follow the file.
+    texts = [text.rstrip() if "t5" in name else text for text in TEXTS]
+    assert theirs["ids"] == [model._prompt(text) for text in texts]
     error = abs(logits_of_row(model, ids, decoder_ids) - theirs["logits"]).max()
     print(f"{name}: logits differ by {error:.1e}, of {abs(theirs['logits']).max():.0f}")
     assert error < 1e-5 * abs(theirs["logits"]).max()

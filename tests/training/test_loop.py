@@ -87,12 +87,13 @@ def test_going_back_and_skipping_batches_loses_nothing(run_file):
         train(run_file, "train.skip_batches=[[3,4]]")
     with pytest.raises(llm.UserError, match="it has: 2, 4, 6"):
         train(run_file, from_step=3)
+    run = run_file.parent / "run"
+    shutil.copytree(run / "checkpoints/0000006", run / "checkpoints/best")
     second = train(run_file, "train.skip_batches=[[3,4]]", from_step=2)
     assert column(second, "batch") == [1, 2, 5, 6, 7, 8]
     assert second[:2] == first[:2]
     assert second[2]["loss"] != first[2]["loss"]
-    run = run_file.parent / "run"
-    assert sorted(path.name for path in run.glob("set_aside/*/*")) == ["0000004", "0000006"]
+    assert {path.name for path in run.glob("set_aside/*/*")} == {"0000004", "0000006", "best"}
     discarded = (run / "metrics.discarded.jsonl").read_text().splitlines()
     assert list(map(json.loads, discarded)) == first[2:]
 
@@ -187,3 +188,10 @@ def test_the_profiler_switch(run_file, tmp_path):
     train(run_file, "profile=true")
     assert list(tmp_path.glob("run/profile/**/*.xplane.pb"))
     assert len(read_metrics(tmp_path / "run")) == 6
+
+
+def test_a_folder_of_data_leaves_out_validation_files_and_the_runs_own(run_file, tmp_path):
+    named = train(run_file, f"run_dir={tmp_path}/.named")
+    pattern = f"data.train={tmp_path}/**/*.jsonl"
+    assert column(train(run_file, pattern)) == column(named)
+    assert column(train(run_file, pattern, from_step=2)) == column(named)

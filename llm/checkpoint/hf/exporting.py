@@ -10,7 +10,7 @@ from llm.checkpoint.hf.family import Family, Json
 from llm.checkpoint.hf.tokenizer import token_ids, write_tokenizer
 from llm.checkpoint.tensors import Tensor, write_safetensors
 from llm.config import leaves
-from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer import IdsOnly, Tokenizer
 from llm.errors import UserError
 from llm.files import write_json
 from llm.model.config import ModelConfig
@@ -28,7 +28,15 @@ def write(
     family = family_of(model, origin)
     ids = token_ids(tokenizer, model)
     dtype = str(tensors["embedding"].dtype)
-    write_tokenizer(folder, tokenizer, model, same_family=family.name == origin)
+    if not isinstance(tokenizer, IdsOnly):
+        own_class = tokenizer.settings("tokenizer_config.json").get("tokenizer_class") or ""
+        at_home = family.name == origin or own_class.startswith(family.forced_tokenizer or "?")
+        if family.forced_tokenizer and not at_home:
+            raise UserError(
+                f"only {family.name} has this architecture, and transformers would read our "
+                f"tokenizer as its {family.forced_tokenizer}; train with that family's tokenizer"
+            )
+        write_tokenizer(folder, tokenizer, model, same_family=at_home)
     write_json(folder / "config.json", ids | family.write(model) | {"torch_dtype": dtype})
     if model.type != "encoder":
         generation = tokenizer.settings("generation_config.json") or ids

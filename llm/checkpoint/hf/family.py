@@ -86,6 +86,8 @@ class Family:
     """Matches the tensors that real files carry and that the model does not use."""
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Regular expressions and replacements that bring old tensor names up to date."""
+    forced_tokenizer: str | None = None
+    """The class that `AutoTokenizer` uses for this family, whatever the files say."""
 
     def but(self, **changes: Any) -> "Family":
         return dataclasses.replace(self, **changes)

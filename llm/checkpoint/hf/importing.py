@@ -58,7 +58,7 @@ class HfModel(Source):
         self._tensors = mapping.imported(links, stored)
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder)
+        return load_tokenizer(self.folder, model_size=self.model.vocab_size)
 
     def tensors(self) -> dict[str, Tensor]:
         return self._tensors

@@ -22,7 +22,7 @@ def token_ids(tokenizer: Tokenizer, model: ModelConfig) -> Json:
     """The special ids that their configs state. Those of an imported model stay as they were."""
     ids: Json = {
         "bos_token_id": next(iter(tokenizer.prefix), None),
-        "eos_token_id": tokenizer.eos_id,
+        "eos_token_id": next(reversed(tokenizer.ending), None),
         "pad_token_id": None if model.type == "decoder" else 0,
     }
     original = tokenizer.settings("config.json")
@@ -34,7 +34,11 @@ def write_tokenizer(
     folder: Path, tokenizer: Tokenizer, model: ModelConfig, same_family: bool
 ) -> None:
     settings = tokenizer.settings("tokenizer_config.json")
+    for name, token in tokenizer.settings("special_tokens_map.json").items():
+        settings.setdefault(name, _spelling(token))
     settings.pop("auto_map", None)  # it names code that is not carried along
+    if tokenizer.eos_token:
+        settings["eos_token"] = tokenizer.eos_token
     content, as_it_came = tokenizer.content, isinstance(tokenizer, JsonTokenizer)
     suffix = tokenizer.suffix if model.type == "decoder" else tokenizer.ending
     if not as_it_came or suffix != tokenizer.suffix:
@@ -49,7 +53,6 @@ def write_tokenizer(
         words = tokenizers.Tokenizer.from_buffer(content)
         named = {
             "bos_token": next(map(words.id_to_token, tokenizer.prefix), None),
-            "eos_token": tokenizer.eos_token,
             "pad_token": None if model.type == "decoder" else words.id_to_token(0),
             "mask_token": tokenizer.mask_token,
         }
@@ -61,8 +64,14 @@ def write_tokenizer(
         }
     write_atomically(folder / "tokenizer.json", content)
     write_json(folder / "tokenizer_config.json", settings)
-    for name in tokenizer.companions.keys() & {"special_tokens_map.json", "chat_template.jinja"}:
-        write_atomically(folder / name, tokenizer.companions[name])
+    if template_file := tokenizer.companions.get("chat_template.jinja"):
+        write_atomically(folder / "chat_template.jinja", template_file)
+
+
+def _spelling(token: Any) -> Any:
+    if isinstance(token, list):
+        return [_spelling(each) for each in token]
+    return token["content"] if isinstance(token, dict) else token
 
 
 def _rebuilt(tokenizer: Tokenizer) -> tokenizers.Tokenizer:

@@ -25,5 +25,5 @@ FAMILY = llama.FAMILY.but(
     },
     rows=llama.ROWS + layer_rows(*llama.LAYER, _ROWS),
     rules=(rope(), _LOGIT_SCALE),
-    fixed={"experts.z_loss": 0},
+    fixed=mixtral.EXPERTS,
 )

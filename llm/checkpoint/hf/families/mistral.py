@@ -12,4 +12,5 @@ FAMILY = llama.FAMILY.but(
         "sliding_window": Key("window", 4096),
     },
     rules=(rope(),),
+    assumed={"layer_types": None},  # transformers reads these as another family
 )

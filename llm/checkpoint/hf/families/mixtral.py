@@ -2,6 +2,7 @@ from llm.checkpoint.hf.families import llama, mistral
 from llm.checkpoint.hf.family import Key, Row, layer_rows
 from llm.checkpoint.hf.rope import rope
 
+EXPERTS = {"experts.normalise": True, "experts.z_loss": 0}
 EXPERT_KEYS = {
     "num_local_experts": Key("experts.count", 8),
     "num_experts_per_tok": Key("experts.active", 2),
@@ -25,5 +26,6 @@ FAMILY = mistral.FAMILY.but(
     },
     rows=llama.ROWS + layer_rows(*llama.LAYER, _ROWS),
     rules=(rope(1e6),),
-    fixed={"experts.z_loss": 0},
+    fixed=EXPERTS,
+    assumed={},
 )

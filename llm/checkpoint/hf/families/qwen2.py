@@ -44,4 +44,5 @@ FAMILY = llama.FAMILY.but(
     keys=KEYS,
     rules=RULES,
     fixed={"biases": ["qkv"]},
+    forced_tokenizer="Qwen2Tokenizer",
 )
