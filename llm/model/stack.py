@@ -95,8 +95,9 @@ class Stack(nn.Module):
             case Sinusoidal():
                 x += position(positions, c.width)
             case Learned():
-                table = Weight("table", "RD", (c.max_length, c.width)).declare(self, "positions")
-                x += look_up(table, positions)
+                # From noise, an encoder takes half as long again to find a token's neighbours.
+                weight = Weight("table", "RD", (c.max_length, c.width), waves=True)
+                x += look_up(weight.declare(self, "positions"), positions)
             case Alibi():
                 view = view._replace(bias=SlopeBias(c.heads))
             case Buckets():

@@ -29,6 +29,8 @@ class Weight:
     std: float = INIT_STD
     fill: float = 0.0
     """The initial value of a vector."""
+    waves: bool = False
+    """Start a table as sinusoids and not as noise."""
 
     def declare(self, module: nn.Module, name: str) -> Array:
         """The module's parameter. `init` also records this description, under "layout"."""
@@ -40,6 +42,12 @@ class Weight:
     def sample(self, key: Array) -> Array:
         if self.kind == "vector":
             return jnp.full(self.shape, self.fill, jnp.float32)
+        if self.waves:
+            length, width = self.shape  # from a turn in four tokens to a quarter turn in all
+            angles = jnp.outer(
+                jnp.arange(length), jnp.geomspace(1, 1 / length, -(-width // 2)) * jnp.pi / 2
+            )
+            return 2 * self.std * jnp.hstack([jnp.sin(angles), jnp.cos(angles)])[:, :width]
         return self.std * jax.random.normal(key, self.shape)
 
 

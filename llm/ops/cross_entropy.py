@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from llm.ops.attention.scoring import soft_cap
-from llm.ops.matmul import dot
-from llm.sharding import activation_spec, gathered, on_each_shard
+from llm.ops.matmul import dot, project
+from llm.sharding import gathered, on_each_shard
 
 
 @jax.tree_util.register_dataclass
@@ -28,8 +28,7 @@ class Readout:
 
     def __call__(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         rows = "BT"[3 - hidden.ndim :]
-        table, spec = self.table.astype(hidden.dtype), activation_spec(f"{rows}V")
-        logits = dot(f"{rows}D,VD->{rows}V", hidden, table, spec)
+        logits = project(f"{rows}D,VD->{rows}V", hidden, self.table)
         return soft_cap(logits if self.bias is None else logits + gathered(self.bias), self.cap)
 
 

@@ -1,12 +1,14 @@
 """The product of activations and a master weight, in the activations' precision."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from llm import hardware
 from llm.sharding import activation_spec, if_sharded, spec_of
 
 
@@ -25,6 +27,24 @@ def dot(equation: str, a: Array, b: Array, spec: PartitionSpec | None = None) ->
     )
 
 
+def project(equation: str, x: Array, weight: Array) -> Array:
+    """Rows of `x` times a weight whose inputs all come first or all last, in float32."""
+    given, dimensions, output = equation.replace("->", ",").split(",")
+    spec, weight = activation_spec(output), weight.astype(x.dtype)
+    if if_sharded(spec) is not None or not hardware.on_cpu():
+        return dot(equation, x, weight, spec)
+    # XLA:CPU copies a weight that is not a plain matrix, and is slow with just one row.
+    sizes = dict(zip(given + dimensions, x.shape + weight.shape, strict=True))
+    inner = math.prod(sizes[d] for d in dimensions if d in given)
+    rows = x.reshape(-1, inner)
+    filled = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
+    if dimensions[0] in given:
+        product = dot("TD,DF->TF", filled, weight.reshape(inner, -1))
+    else:
+        product = dot("TD,FD->TF", filled, weight.reshape(-1, inner))
+    return product[: len(rows)].reshape([sizes[d] for d in output])
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def matmul(equation: str, x: Array, weight: Array) -> Array:
     """`einsum(equation, x, weight)` with operands of `x`'s type, in the backward pass too.
@@ -32,8 +52,7 @@ def matmul(equation: str, x: Array, weight: Array) -> Array:
     JAX's own derivative would run the backward products in float32, at half the speed, and then
     round the weight's gradient to `x`'s type.
     """
-    output = equation.partition("->")[2]
-    return dot(equation, x, weight.astype(x.dtype), activation_spec(output)).astype(x.dtype)
+    return project(equation, x, weight).astype(x.dtype)
 
 
 def _forward(equation: str, x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -8,8 +8,8 @@ import optax
 import pydantic
 
 from llm.config import Config, Fraction, default_type
-from llm.model.weights import Layout, Params, Weight
-from llm.sharding import spec_of
+from llm.model.weights import Layout
+from llm.training.muon import orthogonalised
 
 _Beta = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
@@ -67,13 +67,13 @@ class _Optimizer(Config):
     beta2: _Beta = 0.95
     eps: pydantic.PositiveFloat = 1e-8
 
-    def build(self, layout: Layout) -> optax.GradientTransformation:
+    def build(self, layout: Layout, dtype: str) -> optax.GradientTransformation:
         """Gives the direction of descent. The step clips before it, and scales after it."""
         decays = jax.tree.map(lambda weight: weight.kind != "vector", layout)
         decay = optax.add_decayed_weights(self.weight_decay, decays)
-        return optax.named_chain(("direction", self._direction(layout)), ("decay", decay))
+        return optax.named_chain(("direction", self._direction(layout, dtype)), ("decay", decay))
 
-    def _direction(self, layout: Layout) -> optax.GradientTransformation:
+    def _direction(self, layout: Layout, dtype: str) -> optax.GradientTransformation:
         return optax.scale_by_adam(self.beta1, self.beta2, self.eps)
 
 
@@ -87,46 +87,14 @@ class Muon(_Optimizer):
     type: Literal["muon"] = "muon"
     momentum: _Beta = 0.95
 
-    def _direction(self, layout: Layout) -> optax.GradientTransformation:
-        def matrices(updates: Params) -> Layout:
-            """The layout, cut down to the part that `optax.partition` hands over."""
-            return jax.tree.map(lambda w, u: w if w.kind == "matrix" else u, layout, updates)
-
-        def rescale(updates: Params, _: Params | None) -> Params:
-            return jax.tree.map(lambda u, w: u * _adam_like_scale(w), updates, matrices(updates))
-
-        muon = optax.contrib.scale_by_muon(
-            beta=self.momentum,
-            weight_dimension_numbers=lambda updates: jax.tree.map(_muon_axes, matrices(updates)),
-        )
+    def _direction(self, layout: Layout, dtype: str) -> optax.GradientTransformation:
+        orthogonalise = optax.stateless(lambda updates, _: orthogonalised(updates, layout, dtype))
         parts = {
-            "muon": optax.chain(_on_automatic_axes(muon), optax.stateless(rescale)),
-            "adam": super()._direction(layout),
+            "muon": optax.chain(optax.trace(self.momentum, nesterov=True), orthogonalise),
+            "adam": super()._direction(layout, dtype),
         }
         labels = jax.tree.map(lambda w: "muon" if w.kind == "matrix" else "adam", layout)
         return optax.partition(parts, labels)
 
 
 Optimizer = Annotated[AdamW | Muon, pydantic.Field(discriminator="type"), default_type("adamw")]
-
-
-def _muon_axes(weight: Weight) -> optax.contrib.MuonDimensionNumbers:
-    """Each expert's matrix is orthogonalised alone."""
-    axes = [(i, d in weight.inputs) for i, d in enumerate(weight.dimensions) if d != "E"]
-    inputs, outputs = (tuple(i for i, side in axes if side is wanted) for wanted in (True, False))
-    return optax.contrib.MuonDimensionNumbers(inputs, outputs)
-
-
-def _adam_like_scale(weight: Weight) -> float:
-    """Gives an orthogonal update AdamW's usual RMS of 0.2, so one learning rate serves both."""
-    return 0.2 * max(math.prod(weight.shape[i] for i in side) for side in _muon_axes(weight)) ** 0.5
-
-
-def _on_automatic_axes(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Newton-Schulz contracts sharded dimensions, whose placement optax does not spell out."""
-
-    def update(updates: Params, state: optax.OptState, _: Params | None = None) -> tuple:
-        specs = jax.tree.map(spec_of, (updates, state))
-        return jax.sharding.auto_axes(inner.update, out_sharding=specs)(updates, state)
-
-    return optax.GradientTransformation(inner.init, update)

@@ -40,8 +40,12 @@ class Trainer:
     def layout(self) -> Layout:
         return layout_of(self.model.config)
 
+    @property
+    def _descent(self) -> optax.GradientTransformation:
+        return self.optimizer.build(self.layout, self.model.execution.dtype)
+
     def start(self, params: Params) -> State:
-        return State(params, self.optimizer.build(self.layout).init(params))
+        return State(params, self._descent.init(params))
 
     def compile(self, state: State, batch: Batch) -> Callable[..., tuple[State, dict[str, Array]]]:
         """`step`, which consumes the state that it is given."""
@@ -56,7 +60,7 @@ class Trainer:
         metrics = {name: value * scale for name, value in sums.metrics.items()}
         if limit := self.optimizer.clip_norm:
             scale *= limit / jnp.maximum(norm, limit)
-        direction, optimizer = self.optimizer.build(self.layout).update(
+        direction, optimizer = self._descent.update(
             optax.tree.scale(scale, gradients), state.optimizer, state.params
         )
         params = optax.tree.add_scale(state.params, -rate, direction)
