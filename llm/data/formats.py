@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from llm.errors import UserError
 
 MAX_JSON_LENGTH = 1 << 28  # characters in one line of JSON Lines, or in one JSON array
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 type Record = tuple[str, list[Any]]
 """The place to name in an error, and the values of the wanted fields."""
@@ -98,16 +101,20 @@ def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
-    """CSV has a header and quoting. TSV has no quoting, and without a header just the fields."""
+    """CSV has a header. TSV without one has just the fields."""
     csv.field_size_limit(MAX_JSON_LENGTH)
     with open_text(path) as file:
         numbered = itertools.dropwhile(lambda pair: pair[1].isspace(), enumerate(file, 1))
         start, first = next(numbered, (0, ""))
         check_utf8(first, path, start)
-        quoted = format_of(path) == ".csv"
-        dialect: dict[str, Any] = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
-        if quoted:
-            dialect = {"delimiter": max(",;\t", key=first.count), "strict": True}
+        is_csv = format_of(path) == ".csv"
+        # Most TSV has no quoting, and its sentences may well begin with a quotation mark.
+        quoted = is_csv or all(map(_QUOTED.fullmatch, first.strip().split("\t")))
+        dialect: dict[str, Any] = {
+            "delimiter": max(",;\t", key=first.count) if is_csv else "\t",
+            "quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            "strict": True,
+        }
         rows = csv.reader(itertools.chain([first], file), **dialect)
         names: list[str] = []
         try:
@@ -117,19 +124,28 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                 if not "".join(row).strip():
                     continue
                 if not names:
-                    header = quoted or fields[0].lower() in (cell.strip().lower() for cell in row)
+                    header = is_csv or fields[0].lower() in (cell.strip().lower() for cell in row)
                     names = row if header else list(fields)
                     wanted = [names.index(_field(names, f, f"{path}:{line}")) for f in fields]
                     if header:
                         continue
+                if len(fields) > 1 and [cell.lower() for cell in row] == list(fields):
+                    raise UserError(
+                        f"{path}:{line}: a header must be the first line, and the only one"
+                    )
                 if len(row) < len(names) or "".join(row[len(names) :]).strip():
                     raise UserError(
                         f"{path}:{line}: expected {len(names)} columns ({', '.join(names):.80}), "
                         f"not {len(row)}; a first line can name the columns"
                     )
-                yield f"{path}:{line}", [row[column] for column in wanted]
+                yield f"{path}:{line}", [row[n] if quoted else _unescaped(row[n]) for n in wanted]
         except csv.Error as error:
             raise UserError(f"{path}:{start + rows.line_num - 1}: not valid CSV: {error}") from None
+
+
+def _unescaped(cell: str) -> str:
+    """Doubled quotation marks inside a quoted cell can only be a spreadsheet's escapes."""
+    return cell[1:-1].replace('""', '"') if '""' in cell and _QUOTED.fullmatch(cell) else cell
 
 
 def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:

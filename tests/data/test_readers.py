@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.data import readers
+from llm.data.formats import records
 from llm.data.readers import File, ReadOptions, find, pieces, token_array
 from llm.errors import UserError
 
@@ -116,3 +117,15 @@ def test_token_arrays_of_the_wrong_type_are_refused(tmp_path):
     with pytest.raises(UserError, match="token_dtype"):
         token_array(File(tmp_path / "wide.bin"), 128000)
     assert token_array(File(tmp_path / "a.bin", ReadOptions(token_dtype="uint32")), 100)[-1] == 98
+
+
+def test_quotation_marks_in_tsv(tmp_path):
+    def read(content):
+        (tmp_path / "a.tsv").write_text(content)
+        return [values for _, values in records(tmp_path / "a.tsv", ["source", "target"])]
+
+    assert read('"Go," I said.\t"Geh."\n') == [['"Go," I said.', '"Geh."']]
+    assert read('a\t"""Geh"", bitte."\n') == [["a", '"Geh", bitte.']]
+    assert read('"source"\t"target"\n"a"\t"b"\n') == [["a", "b"]]
+    with pytest.raises(UserError, match=r"a\.tsv:2: a header must be the first line"):
+        read("Title\t\nsource\ttarget\n")

@@ -114,7 +114,8 @@ def test_our_tokenizer_survives_in_each_family(ask, tmp_path, case):
     write_weights(tmp_path, source.model, trained(), source.tensors())
     export = llm.convert(tmp_path, tmp_path / "hf", to="hf")
     theirs = ask(export, *reference_inputs(case)[:2], texts=TEXTS)
-    assert theirs["ids"] == [llm.load(tmp_path)._prompt(text) for text in TEXTS]
+    ending = [] if source.model.type == "decoder" else trained().ending
+    assert theirs["ids"] == [trained().encode(text) + ending for text in TEXTS]
 
 
 @pytest.mark.parametrize("name", REAL)
