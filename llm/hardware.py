@@ -88,7 +88,8 @@ def devices() -> list[Any]:
 
 
 def on_cpu() -> bool:
-    return devices()[0].platform == "cpu"
+    """Of the current mesh if there is one, whose devices may only be described."""
+    return (jax.sharding.get_abstract_mesh().abstract_device or devices()[0]).platform == "cpu"
 
 
 def cores() -> int:

@@ -6,22 +6,40 @@ One legend names the dimensions in every einsum, annotation and rule:
     D model width         F feed-forward width
     E experts             R any other count: routes, classes, rows of a table
     N query heads         K key-value heads    G = N / K          H head size
+    A independent jobs, dealt out over all devices
+
+A dimension is split over those of its axes that divide it, and each axis splits one dimension.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import pydantic
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from llm.config import Config, Count
 from llm.errors import UserError
 
-_WHOLE: dict[str, tuple[str, ...]] = dict.fromkeys("BTSVDFNKGHER", ())
-_ACTIVATION_RULES = _WHOLE | {"B": ("data", "fsdp")}
-_WEIGHT_RULES = _WHOLE | {"D": ("fsdp",)}
+type Axes = tuple[str, ...]
+type Rules = Mapping[str, Axes]
+
+AXES = ("data", "fsdp", "expert", "context", "tensor")
+"""From the one that communicates least to the one that needs the fastest links."""
+
+ACTIVATION_RULES: Rules = {
+    **dict.fromkeys("DGHR", ()),
+    **dict.fromkeys("TS", ("context",)),
+    **dict.fromkeys("NKFV", ("tensor",)),
+    "B": ("data", "fsdp", "expert"),
+    "E": ("expert",),
+    "A": AXES,
+}
+WEIGHT_RULES: Rules = {**ACTIVATION_RULES, "D": ("fsdp", "expert", "context")}
+"""Where a weight lies while the model runs. It is gathered along D for each use."""
+STATE_RULES: Rules = {letter: (*axes, "data") for letter, axes in WEIGHT_RULES.items()}
+"""Master weights and optimizer state are split over `data` too, so that no update is repeated."""
 
 
 class MeshConfig(Config):
@@ -31,97 +49,129 @@ class MeshConfig(Config):
     expert: Count = 1
     context: Count = 1
 
-    @pydantic.field_validator("tensor", "expert", "context")
-    @classmethod
-    def _unsharded(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("this release shards over data and fsdp only; set it to 1")
-        return size
-
     @property
     def size(self) -> int:
         return math.prod(dict(self).values())
 
+    @property
+    def row_shards(self) -> int:
+        """Into how many parts a batch's rows are split."""
+        return math.prod(getattr(self, axis) for axis in ACTIVATION_RULES["B"])
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {size}" for axis, size in self if size > 1) or "data 1"
+
+    def require(self, devices: int) -> None:
+        if self.size != devices:
+            raise UserError(
+                f"mesh: {self} needs {self.size} devices, but there are {devices}; "
+                "change the mesh, or leave it out to have one chosen"
+            )
+
+    def across(self, islands: int) -> dict[str, int]:
+        """How many ways each axis crosses the slow links between nodes or TPU slices."""
+        factors = {}
+        for axis in AXES:
+            factors[axis] = math.gcd(getattr(self, axis), islands)
+            islands //= factors[axis]
+        return factors
+
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
-    if config.size != len(devices):  # `make_mesh` would drop surplus devices without a word
-        raise UserError(
-            f"mesh: data {config.data} x fsdp {config.fsdp} needs {config.size} devices, but there "
-            f"are {len(devices)}; change the mesh, or leave it out to have one chosen"
+    config.require(len(devices))
+    outer = config.across(islands := len({getattr(d, "slice_index", 0) for d in devices}))
+    inner = [getattr(config, axis) // outer[axis] for axis in AXES]
+    if islands == 1:
+        grid = mesh_utils.create_device_mesh(inner, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_hybrid_device_mesh(
+            inner, list(outer.values()), devices, allow_split_physical_axes=True
         )
-    sizes = {"data": config.data, "fsdp": config.fsdp}
-    types = (AxisType.Explicit,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
+    return Mesh(grid, AXES, (AxisType.Explicit,) * len(AXES))
 
 
-def activation_spec(dimensions: str) -> PartitionSpec:
-    return _resolve(dimensions, _ACTIVATION_RULES)
+def resolve(
+    dimensions: str, shape: Sequence[int], rules: Rules, sizes: Mapping[str, int]
+) -> list[Axes]:
+    """The axes of each dimension. An unknown letter raises, where Flax would replicate it."""
+    free, result = {axis: size for axis, size in sizes.items() if size > 1}, []
+    for letter, length in zip(dimensions, shape, strict=False):
+        axes = []
+        for axis in rules[letter]:
+            # Ring attention gives each device two stretches of a row.
+            if axis in free and length % (free[axis] * (2 if letter == "T" else 1)) == 0:
+                length //= free.pop(axis)
+                axes.append(axis)
+        result.append(tuple(axes))
+    return result
 
 
-def weight_spec(dimensions: str) -> PartitionSpec:
-    """Where a weight lies while the model runs."""
-    return _resolve(dimensions, _WEIGHT_RULES)
+def spec(dimensions: str, shape: Sequence[int], rules: Rules = ACTIVATION_RULES) -> PartitionSpec:
+    """On the current mesh, for an array whose leading dimensions are these."""
+    return PartitionSpec(*(axes or None for axes in resolve(dimensions, shape, rules, _open_axes())))
 
 
-def state_spec(dimensions: str, shape: Sequence[int]) -> PartitionSpec:
-    """Where a master weight and its optimizer state lie between steps.
+def axes_of(letter: str, length: int) -> Axes:
+    """What splits this dimension of an activation."""
+    return resolve(letter, [length], ACTIVATION_RULES, _open_axes())[0]
 
-    They are split over the data axis too, so that no two devices repeat an update: along the first
-    dimension that allows it, since leading parts are gathered without copies.
-    """
-    sizes = jax.sharding.get_abstract_mesh().shape
-    rules = dict(_WEIGHT_RULES)
-    for dimension, size in zip(dimensions, shape, strict=True):
-        axes = (*rules[dimension], "data")
-        if size % math.prod(sizes.get(axis, 1) for axis in axes) == 0:
-            rules[dimension] = axes
-            break
-    return _resolve(dimensions, rules)
+
+def shards(axes: Axes) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape.get(axis, 1) for axis in axes)
 
 
 def spec_of(array: jax.Array) -> PartitionSpec:
     return jax.typeof(array).sharding.spec
 
 
-def if_sharded(spec: PartitionSpec) -> PartitionSpec | None:
-    """`spec` as an `out_sharding` argument, which JAX refuses outside a mesh."""
-    return spec if _open_axes() else None
+def if_sharded(where: PartitionSpec) -> PartitionSpec | None:
+    """`where` as an `out_sharding` argument, which JAX refuses outside a mesh."""
+    return where if _open_axes() else None
 
 
-def place(array: jax.Array, spec: PartitionSpec) -> jax.Array:
-    return jax.reshard(array, spec) if _open_axes() else array
+def place(array: jax.Array, where: PartitionSpec | str) -> jax.Array:
+    """Move an array to a spec, or to where an activation with these dimensions lies."""
+    if not _open_axes():
+        return array
+    return jax.reshard(array, spec(where, array.shape) if isinstance(where, str) else where)
 
 
 def gathered(array: jax.Array) -> jax.Array:
     return place(array, PartitionSpec())
 
 
-def on_each_shard[F: Callable[..., Any]](function: F, inputs: Sequence[str], outputs: str) -> F:
+def on_each_shard[F: Callable[..., Any]](function: F, inputs: Sequence[Any], outputs: Any) -> F:
     """Run `function` on each device's own part of its arguments.
 
-    Each string gives the leading dimensions of all the arrays in one argument, or in the result.
+    A string gives the leading dimensions of all the arrays below its place in the arguments or the
+    result; lower case stands for the rules of weights. A letter of the result is split as it is in
+    the arguments.
     """
     if not _open_axes():
         return function
-    specs = tuple(activation_spec(dimensions) for dimensions in inputs)
-    mapped = jax.shard_map(
-        function,
-        in_specs=specs,
-        out_specs=activation_spec(outputs),
-        axis_names=set(jax.sharding.get_abstract_mesh().explicit_axes),
-        check_vma=False,
-    )
-    return lambda *arguments: mapped(*map(jax.reshard, arguments, specs))  # type: ignore[return-value]
+
+    def mapped(*arguments: Any) -> Any:
+        splits: dict[str, Any] = {}
+
+        def spec_for(letters: str, x: Any) -> PartitionSpec:
+            rules = WEIGHT_RULES if letters.islower() else ACTIVATION_RULES
+            found = spec(letters.upper(), x.shape, rules)
+            splits.update(zip(letters.upper(), found, strict=False))
+            return found
+
+        specs = jax.tree.map(spec_for, jax.tree.broadcast(tuple(inputs), arguments), arguments)
+        return jax.shard_map(
+            function,
+            in_specs=specs,
+            out_specs=jax.tree.map(lambda s: PartitionSpec(*map(splits.get, s)), outputs),
+            axis_names=set(jax.sharding.get_abstract_mesh().explicit_axes),
+            check_vma=False,
+        )(*jax.reshard(arguments, specs))
+
+    return mapped  # type: ignore[return-value]
 
 
-def _open_axes() -> tuple[str, ...]:
+def _open_axes() -> dict[str, int]:
     """The axes of the current mesh that split anything, and that no `shard_map` has taken."""
     mesh = jax.sharding.get_abstract_mesh()
-    return tuple(axis for axis in mesh.explicit_axes if mesh.shape[axis] > 1)
-
-
-def _resolve(dimensions: str, rules: dict[str, tuple[str, ...]]) -> PartitionSpec:
-    """A letter outside the legend raises, where Flax's rules would silently replicate it."""
-    return PartitionSpec(
-        *(tuple(axis for axis in rules[d] if axis in _open_axes()) or None for d in dimensions)
-    )
+    return {axis: mesh.shape[axis] for axis in mesh.explicit_axes if mesh.shape[axis] > 1}

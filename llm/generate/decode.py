@@ -16,6 +16,7 @@ from llm.model.transformer import Transformer
 from llm.model.weights import Params
 from llm.ops.attention.blockwise import block_size
 from llm.ops.kv_cache import Cache
+from llm.sharding import gathered
 from llm.tokens import Tokens
 
 
@@ -27,6 +28,8 @@ class Rules(NamedTuple):
 
 
 class _State(NamedTuple):
+    """Only the keys and values are split over a mesh."""
+
     cache: Cache
     logits: Float[Array, "B V"]
     output: Int[Array, "B S"]
@@ -85,7 +88,8 @@ def _prefill(
     cache = model.empty_cache(rows, capacity)._replace(final_lengths=lengths + limit)
     last = jnp.maximum(lengths - 1, 0)[:, None]
     logits, cache = model.extend(params, tokens, cache, source=source, picks=last)
-    return _State(cache, logits[:, 0], jnp.full((rows, capacity), -1, jnp.int32), cache.lengths > 0)
+    output = jnp.full((rows, capacity), -1, jnp.int32)
+    return _State(cache, gathered(logits)[:, 0], output, cache.lengths > 0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
@@ -109,6 +113,6 @@ def _loop(
         column = ids[:, None]
         tokens = Tokens(column, running[:, None].astype(jnp.int32), jnp.zeros_like(column))
         logits, cache = model.extend(params, tokens, state.cache)
-        return step + 1, _State(cache, logits[:, 0], output, running)
+        return step + 1, _State(cache, gathered(logits)[:, 0], output, running)
 
     return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state))[1]

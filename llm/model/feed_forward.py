@@ -10,8 +10,8 @@ from jax import Array
 
 from llm.model.config import ModelConfig
 from llm.model.layers import Linear, residual_std
+from llm.ops.dispatch import mix
 from llm.ops.experts import Routing, route
-from llm.sharding import on_each_shard
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -21,12 +21,14 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _expand(config: ModelConfig, linear: Callable[..., Linear], x: Array) -> Array:
-    up = linear(name="up")(x).astype(jnp.float32)
-    activation = ACTIVATIONS[config.activation]
-    if config.gated:
-        return activation(linear(name="gate")(x).astype(jnp.float32)) * up
-    return activation(up)
+def _inputs(config: ModelConfig) -> tuple[str, ...]:
+    return ("up", "gate") if config.gated else ("up",)
+
+
+def _activate(config: ModelConfig, up: Array, gate: Array | None = None) -> Array:
+    activation, wide = ACTIVATIONS[config.activation], up.astype(jnp.float32)
+    hidden = activation(wide) if gate is None else activation(gate.astype(jnp.float32)) * wide
+    return hidden.astype(up.dtype)
 
 
 class FeedForward(nn.Module):
@@ -36,16 +38,13 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         c, biased = self.config, "ffn" in self.config.biases
-        hidden = _expand(
-            c, functools.partial(Linear, "BTD,DF->BTF", (c.width, self.width), biased), x
-        )
+        expand = functools.partial(Linear, "BTD,DF->BTF", (c.width, self.width), biased)
+        hidden = _activate(c, **{name: expand(name=name)(x) for name in _inputs(c)})
         down = Linear("BTF,FD->BTD", (self.width, c.width), biased, residual_std(c), name="down")
-        return down(hidden.astype(x.dtype))
+        return down(hidden)
 
 
 class Mixture(nn.Module):
-    """Every expert runs on every token, and the gates keep the chosen ones."""
-
     config: ModelConfig
 
     @nn.compact
@@ -53,14 +52,14 @@ class Mixture(nn.Module):
         c, experts = self.config, self.config.experts
         assert experts
         # In float32, because rounding would change which experts are chosen.
-        logits = Linear("BTD,DR->BTR", (c.width, experts.count), name="router")(
-            x.astype(jnp.float32)
-        )
-        choose = functools.partial(route, active=experts.active, normalise=bool(experts.normalise))
-        gates, routing = on_each_shard(choose, ["B", "B"], "B")(logits, real)
+        router = Linear("BTD,DR->BTR", (c.width, experts.count), name="router")
+        logits = router(x.astype(jnp.float32))
+        choice, routing = route(logits, real, experts.active, bool(experts.normalise))
         shape = (experts.count, experts.width, c.width)
-        hidden = _expand(c, functools.partial(Linear, "BTD,EFD->BTEF", shape), x) * gates[..., None]
-        y = Linear("BTEF,EFD->BTD", shape, std=residual_std(c), name="down")(hidden.astype(x.dtype))
+        matrices = {name: Linear("BTD,EFD->BTEF", shape, name=name) for name in _inputs(c)}
+        matrices["down"] = Linear("BTEF,EFD->BTD", shape, std=residual_std(c), name="down")
+        weights = {name: matrix.kernel() for name, matrix in matrices.items()}
+        y = mix(x, choice, weights, functools.partial(_activate, c))
         if experts.shared_width:
             gate = jax.nn.sigmoid(Linear("BTD,DR->BTR", (c.width, 1), name="shared_gate")(x))
             y += gate * FeedForward(c, experts.shared_width, name="shared")(x)

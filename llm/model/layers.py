@@ -8,8 +8,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from llm.model.config import ModelConfig
 from llm.model.weights import INIT_STD, Weight
-from llm.ops.matmul import matmul
-from llm.sharding import activation_spec, gathered, if_sharded
+from llm.ops.matmul import matmul, terms
+from llm.sharding import axes_of, gathered, on_each_shard, place
 
 PRODUCT = "product"  # the name by which rematerialisation keeps a `Linear`'s output
 
@@ -20,7 +20,14 @@ def residual_std(config: ModelConfig) -> float:
 
 
 def look_up(table: Array, ids: Array) -> Array:
-    return gathered(table).at[ids].get(mode="clip", out_sharding=if_sharded(activation_spec("BTD")))
+    """Each device gives the rows that it has. XLA's own partitioning of this can crash."""
+    split = axes_of("V", len(table))
+
+    def own_rows(table: Array, ids: Array) -> Array:
+        first = jax.lax.axis_index(split) * len(table) if split else 0
+        return table.at[ids - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)[None]
+
+    return on_each_shard(own_rows, ["V", "BT"], "VBT")(table, ids).sum(0)
 
 
 class Linear(nn.Module):
@@ -32,15 +39,19 @@ class Linear(nn.Module):
     std: float = INIT_STD
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        given, dimensions, result = self.equation.replace("->", ",").split(",")
+    def kernel(self) -> Array:
+        given, dimensions, _ = terms(self.equation)
         inputs = "".join(d for d in dimensions if d in given)
-        weight = Weight("matrix", dimensions, self.shape, inputs, self.std).declare(self, "kernel")
-        y = checkpoint_name(matmul(self.equation, x, weight), PRODUCT)
+        return Weight("matrix", dimensions, self.shape, inputs, self.std).declare(self, "kernel")
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = checkpoint_name(matmul(self.equation, x, self.kernel()), PRODUCT)
         if not self.bias:
             return y
-        bias = Weight("vector", result[2:], y.shape[2:]).declare(self, "bias")
-        return (y + gathered(bias).astype(jnp.float32)).astype(x.dtype)
+        features = terms(self.equation)[2][2:]
+        bias = Weight("vector", features, y.shape[2:]).declare(self, "bias")
+        return (y + place(bias, features).astype(jnp.float32)).astype(x.dtype)
 
 
 class Norm(nn.Module):

@@ -13,6 +13,7 @@ from llm.model.block import Block, Context, Trace
 from llm.model.config import Execution, ModelConfig
 from llm.model.layers import PRODUCT, Norm, look_up
 from llm.model.weights import Weight
+from llm.ops.attention import ring
 from llm.ops.attention.mask import Mask
 from llm.ops.dropout import dropout
 from llm.ops.experts import Routing
@@ -27,7 +28,7 @@ from llm.ops.positions import (
     sequence_lengths,
 )
 from llm.ops.rope import Rope
-from llm.sharding import gathered, on_each_shard
+from llm.sharding import axes_of, gathered, on_each_shard
 from llm.tokens import Tokens
 
 _KEPT_BY_REMAT = {"matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT), "full": None}
@@ -48,19 +49,21 @@ class Stack(nn.Module):
         memory_segments: Array | None = None,
         cache: Cache | None = None,
     ) -> tuple[Array, Cache | None, list[Routing]]:
-        c, segments, positions = self.config, tokens.segments, tokens.positions
+        c, in_ring = self.config, cache is None and bool(axes_of("T", x.shape[1]))
         if cache is None:
-            mask = Mask(segments, segments, causal=self.causal)
-            final_lengths = on_each_shard(sequence_lengths, ["B", "B"], "B")(segments, positions)
+            measure = on_each_shard(sequence_lengths, ["B", "B"], "B")
+            final_lengths = measure(tokens.segments, tokens.positions)
+            if in_ring:
+                x, tokens, final_lengths = ring.dealt((x, tokens, final_lengths))
+            mask = Mask(tokens.segments, tokens.segments, causal=self.causal, in_ring=in_ring)
         else:
-            lengths = cache.lengths + segments.sum(-1)
+            lengths = cache.lengths + tokens.segments.sum(-1)
             filled = jnp.arange(cache.capacity) < lengths[:, None]
-            mask = Mask(segments, filled.astype(jnp.int32), cache.lengths)
-            positions, final_lengths = (
-                positions + cache.lengths[:, None],
-                cache.final_lengths[:, None],
-            )
-        x, view = self._locate(x, positions, final_lengths, View(mask))
+            mask = Mask(tokens.segments, filled.astype(jnp.int32), cache.lengths)
+            tokens = tokens._replace(positions=tokens.positions + cache.lengths[:, None])
+            final_lengths = cache.final_lengths[:, None]
+        segments = tokens.segments
+        x, view = self._locate(x, tokens.positions, final_lengths, View(mask))
         if c.token_types:  # every token is of the first type
             table = Weight("table", "RD", (c.token_types, c.width)).declare(self, "token_types")
             x += gathered(table)[0]
@@ -84,6 +87,7 @@ class Stack(nn.Module):
             cache = Cache(layers, lengths, cache.final_lengths, memories, memory_segments)  # type: ignore[arg-type]
         if c.norm_placement != "post":
             x = Norm(c, name="final_norm")(x)
+        x = ring.dealt(x, undo=True) if in_ring else x
         return x, cache, [trace.routing for trace in traces if trace.routing]
 
     @nn.nowrap
@@ -99,7 +103,7 @@ class Stack(nn.Module):
                 weight = Weight("table", "RD", (c.max_length, c.width), waves=True)
                 x += look_up(weight.declare(self, "positions"), positions)
             case Alibi():
-                view = view._replace(bias=SlopeBias(c.heads))
+                view = view._replace(bias=SlopeBias.alibi(c.heads))
             case Buckets():
                 table = Weight("table", "RN", (position.count, c.heads)).declare(self, "buckets")
                 by_distance = gathered(table).astype(jnp.float32)[position.lookup(self.causal)]

@@ -16,7 +16,7 @@ from llm.model.weights import INIT_STD, Layout, Params, Weight
 from llm.ops.cross_entropy import Readout
 from llm.ops.experts import Routing
 from llm.ops.kv_cache import Cache
-from llm.sharding import on_each_shard
+from llm.sharding import on_each_shard, place
 from llm.tokens import Tokens
 
 
@@ -73,14 +73,14 @@ class Transformer(nn.Module):
         c = self.config
         dense = functools.partial(Linear, "BTD,DF->BTF", (c.width, c.width), bias=True)
         # A pooler is kept while unused, for a classifier that starts from these weights.
-        pooled = jnp.tanh(dense(name="pooler")(x)) if c.pooler else x
+        pooled = place(jnp.tanh(dense(name="pooler")(x)), "BT") if c.pooler else x
         if c.head == "classes":
             Weight("table", "RD", (len(c.labels), c.width)).declare(self, "classes")
             Weight("vector", "R", (len(c.labels),)).declare(self, "class_bias")
             return pooled
         if c.head == "transformed_tokens":
             Weight("vector", "V", (c.vocab_size,)).declare(self, "token_bias")
-            x = ACTIVATIONS[c.activation](dense(name="transform")(x))
+            x = place(ACTIVATIONS[c.activation](dense(name="transform")(x)), "BT")
             return Norm(c, name="transform_norm")(x)
         return x
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from llm.sharding import place, state_spec
+from llm.sharding import STATE_RULES, Rules, place, spec
 
 type Params = dict[str, Any]
 type Layout = dict[str, Any]
@@ -39,6 +39,9 @@ class Weight:
         module.put_variable("layout", name, self)
         return module.param(name, self.sample)
 
+    def spec(self, rules: Rules) -> jax.P:
+        return spec(self.dimensions, self.shape, rules)
+
     def sample(self, key: Array) -> Array:
         if self.kind == "vector":
             return jnp.full(self.shape, self.fill, jnp.float32)
@@ -63,7 +66,7 @@ def initialise(layout: Layout, seed: int) -> Params:
 @functools.partial(jax.jit, static_argnums=0)  # compiled once for each shape, not for each layer
 def _sample(weight: Weight, seed: int, stream: int) -> Array:
     value = weight.sample(jax.random.fold_in(jax.random.key(seed), stream))
-    return place(value, state_spec(weight.dimensions, weight.shape))
+    return place(value, weight.spec(STATE_RULES))
 
 
 def flatten(tree: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ straight into gradients for the hidden states and the table. Nothing is stored o
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from llm.ops.attention.scoring import soft_cap
 from llm.ops.matmul import dot, project
-from llm.sharding import gathered, on_each_shard
+from llm.sharding import Axes, axes_of, on_each_shard, place, spec_of
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +29,7 @@ class Readout:
     def __call__(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         rows = "BT"[3 - hidden.ndim :]
         logits = project(f"{rows}D,VD->{rows}V", hidden, self.table)
-        return soft_cap(logits if self.bias is None else logits + gathered(self.bias), self.cap)
+        return soft_cap(logits if self.bias is None else logits + place(self.bias, "V"), self.cap)
 
 
 class Losses(NamedTuple):
@@ -53,39 +53,56 @@ def cross_entropy(
     chunk: int,
 ) -> Losses:
     """At most `chunk` tokens' logits exist on a device at one time."""
-
-    def on_shard(hidden: Array, readout: Readout, targets: Array, weights: Array) -> Array:
-        count = -(-targets.size // chunk)
-        size = -(-targets.size // count)
-
-        def split(x: Array) -> Array:
-            x = jax.lax.collapse(x, 0, 2)
-            padding = [(0, count * size - len(x))] + [(0, 0)] * (x.ndim - 1)
-            return jnp.pad(x, padding).reshape(count, size, *x.shape[1:])
-
-        return _sums(z_loss, split(hidden), readout, split(targets), split(weights))[None]
-
-    sums = on_each_shard(on_shard, ["B", "", "B", "B"], "B")(hidden, readout, targets, weights)
-    total, *parts = sums.sum(0)
+    total, *parts = _sums(z_loss, chunk, hidden, readout, targets, weights)
     return Losses(total, *jax.lax.stop_gradient(parts))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sums(z_loss: float, hidden: Array, readout: Readout, targets: Array, weights: Array) -> Array:
-    return _forward(z_loss, hidden, readout, targets, weights)[0]  # XLA drops the unused gradients
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _sums(z_loss: float, chunk: int, *operands: Any) -> Array:
+    return _forward(z_loss, chunk, *operands)[0]  # XLA drops the unused gradients
 
 
 def _forward(
-    z_loss: float, hidden: Array, readout: Readout, targets: Array, weights: Array
+    z_loss: float, chunk: int, hidden: Array, readout: Readout, targets: Array, weights: Array
 ) -> tuple[Array, tuple[Array, Readout]]:
     rounded = dataclasses.replace(readout, table=readout.table.astype(hidden.dtype))
+    on_shard = functools.partial(_on_shard, z_loss, chunk, axes_of("V", len(readout.table)))
+    sums, dhidden, dreadout = on_each_shard(
+        on_shard, ["BT", "V", "BT", "BT"], ("BT", "VBT", "BTV")
+    )(hidden, rounded, targets, weights)
+    dreadout = jax.tree.map(lambda d, x: place(d.sum((0, 1)), spec_of(x)), dreadout, readout)
+    return sums.sum((0, 1)), (place(dhidden.sum(0), spec_of(hidden)), dreadout)
+
+
+def _on_shard(
+    z_loss: float,
+    chunk: int,
+    split: Axes,
+    hidden: Array,
+    readout: Readout,
+    targets: Array,
+    weights: Array,
+) -> tuple[Array, Array, Readout]:
+    """The sums and gradients of some tokens, over the part of the vocabulary that `split` leaves.
+
+    Each result has leading dimensions along which the devices' parts are to be added.
+    """
+    count = -(-targets.size // chunk)
+    size = -(-targets.size // count)
+    first = jax.lax.axis_index(split) * len(readout.table) if split else 0
+
+    def in_chunks(x: Array) -> Array:
+        x = x.reshape(targets.size, -1)
+        return jnp.pad(x, [(0, count * size - len(x)), (0, 0)]).reshape(count, size, -1)
 
     def add_chunk(dreadout: Readout, chunk: tuple) -> tuple[Readout, tuple]:
         x, target, weight = chunk
-        logits = rounded(x)
-        peak, wanted = logits.max(-1, keepdims=True), jnp.take_along_axis(logits, target, -1)
+        logits = readout(x)
+        peak = jax.lax.pmax(logits.max(-1, keepdims=True), split)
         odds = jnp.exp(logits - peak)
-        mass = odds.sum(-1, keepdims=True)
+        here = (target >= 0) & (target < logits.shape[1])
+        wanted = jnp.where(here, jnp.take_along_axis(logits, target, -1, mode="clip"), 0)
+        mass, wanted = jax.lax.psum((odds.sum(-1, keepdims=True), wanted), split)
         log_z = peak + jnp.log(mass)
         nats, squared, correct = (
             (weight * y).sum() for y in (log_z - wanted, log_z**2, wanted == peak)
@@ -96,18 +113,19 @@ def _forward(
             dlogits *= 1 - (logits / readout.cap) ** 2
         dbias = None if readout.bias is None else dlogits.sum(0)
         dlogits = dlogits.astype(x.dtype)
-        dx = dot("TV,VD->TD", dlogits, rounded.table).astype(x.dtype)
+        dx = dot("TV,VD->TD", dlogits, readout.table, dtype=x.dtype)
         more = Readout(dot("TV,TD->VD", dlogits, x), dbias, readout.cap)
         sums = jnp.stack([nats + z_loss * squared, nats, squared, correct])
         return jax.tree.map(jnp.add, dreadout, more), (sums, dx)
 
-    chunks: tuple = (hidden, targets[..., None], weights[..., None])
+    chunks: tuple = tuple(map(in_chunks, (hidden, targets - first, weights)))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), readout)
     dreadout, (sums, dhidden) = jax.lax.scan(add_chunk, zeros, chunks)
-    return sums.sum(0), (dhidden, dreadout)
+    dhidden = jax.lax.collapse(dhidden, 0, 2)[: targets.size].reshape(1, *hidden.shape)
+    return sums.sum(0)[None, None], dhidden, jax.tree.map(lambda x: x[None, None], dreadout)
 
 
-def _backward(_: float, saved: tuple[Array, Readout], dsums: Array) -> tuple:
+def _backward(_: float, __: int, saved: tuple[Array, Readout], dsums: Array) -> tuple:
     return *jax.tree.map(lambda x: (x * dsums[0]).astype(x.dtype), saved), None, None
 
 

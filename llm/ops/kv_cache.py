@@ -2,9 +2,12 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
+
+from llm.sharding import axes_of, on_each_shard, place
 
 
 class LayerCache(NamedTuple):
@@ -17,12 +20,17 @@ class LayerCache(NamedTuple):
         Entries past the end are dropped, since a clamped write would destroy earlier ones.
         Callers make sure that those are padding.
         """
-        rows = jnp.arange(len(offsets))[:, None]
-        slots = offsets[:, None] + jnp.arange(keys.shape[1])
-        return LayerCache(
-            self.keys.at[rows, slots].set(keys, mode="drop"),
-            self.values.at[rows, slots].set(values, mode="drop"),
-        )
+        split = axes_of("S", self.keys.shape[1])
+
+        def put(cache: Array, entries: Array, offsets: Array) -> Array:
+            size = cache.shape[1]
+            first = jax.lax.axis_index(split) * size if split else 0
+            slots = offsets[:, None] - first + jnp.arange(entries.shape[1])
+            at = cache.at[jnp.arange(len(offsets))[:, None], slots]
+            return at.set(entries, mode="drop", wrap_negative_indices=False)
+
+        write = on_each_shard(put, ["BSK", "BRK", "B"], "BSK")
+        return LayerCache(write(self.keys, keys, offsets), write(self.values, values, offsets))
 
 
 class Cache(NamedTuple):
@@ -37,9 +45,10 @@ class Cache(NamedTuple):
 
     @classmethod
     def empty(cls, layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike) -> Self:
-        blank = [
-            LayerCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(layers)
-        ]
+        def zeros() -> Array:
+            return place(jnp.zeros(shape, dtype), "BSK")
+
+        blank = [LayerCache(zeros(), zeros()) for _ in range(layers)]
         return cls(tuple(blank), jnp.zeros(shape[0], jnp.int32), jnp.full(shape[0], shape[1]))
 
     @property

@@ -7,34 +7,48 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from llm import hardware
-from llm.sharding import activation_spec, if_sharded, spec_of
+from llm.sharding import if_sharded, place, spec, spec_of
 
 
-def dot(equation: str, a: Array, b: Array, spec: PartitionSpec | None = None) -> Array:
-    """An einsum that accumulates in float32.
+def terms(equation: str) -> list[str]:
+    """The dimensions of the two operands and of the result."""
+    return equation.replace("->", ",").split(",")
+
+
+def dot(
+    equation: str,
+    a: Array,
+    b: Array,
+    where: PartitionSpec | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> Array:
+    """An einsum that accumulates in float32, and gives `dtype`.
 
     Accelerators round float32 operands unless told not to, so float32 asks for full precision.
+    They round the result before it crosses a link; a CPU has no fast product that rounds.
     """
     return jnp.einsum(
         equation,
         a,
         b,
         precision="highest" if a.dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32,
-        out_sharding=None if spec is None else if_sharded(spec),
-    )
+        preferred_element_type=jnp.float32 if hardware.on_cpu() else dtype,
+        out_sharding=None if where is None else if_sharded(where),
+    ).astype(dtype)
 
 
-def project(equation: str, x: Array, weight: Array) -> Array:
-    """Rows of `x` times a weight whose inputs all come first or all last, in float32."""
-    given, dimensions, output = equation.replace("->", ",").split(",")
-    spec, weight = activation_spec(output), weight.astype(x.dtype)
-    if if_sharded(spec) is not None or not hardware.on_cpu():
-        return dot(equation, x, weight, spec)
-    # XLA:CPU copies a weight that is not a plain matrix, and is slow with just one row.
+def project(equation: str, x: Array, weight: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """Rows of `x` times a weight whose inputs all come first or all last."""
+    given, dimensions, output = terms(equation)
     sizes = dict(zip(given + dimensions, x.shape + weight.shape, strict=True))
+    shape = [sizes[d] for d in output]
+    where, weight = spec(output, shape), place(weight.astype(x.dtype), dimensions)
+    if if_sharded(where) is not None or not hardware.on_cpu():
+        return dot(equation, place(x, given), weight, where, dtype)
+    # XLA:CPU copies a weight that is not a plain matrix, and is slow with just one row.
     inner = math.prod(sizes[d] for d in dimensions if d in given)
     rows = x.reshape(-1, inner)
     filled = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
@@ -42,7 +56,7 @@ def project(equation: str, x: Array, weight: Array) -> Array:
         product = dot("TD,DF->TF", filled, weight.reshape(inner, -1))
     else:
         product = dot("TD,FD->TF", filled, weight.reshape(-1, inner))
-    return product[: len(rows)].reshape([sizes[d] for d in output])
+    return product[: len(rows)].reshape(shape).astype(dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -50,9 +64,9 @@ def matmul(equation: str, x: Array, weight: Array) -> Array:
     """`einsum(equation, x, weight)` with operands of `x`'s type, in the backward pass too.
 
     JAX's own derivative would run the backward products in float32, at half the speed, and then
-    round the weight's gradient to `x`'s type.
+    round the weight's gradient to `x`'s type. It would also keep the gathered weight.
     """
-    return project(equation, x, weight).astype(x.dtype)
+    return project(equation, x, weight, x.dtype)
 
 
 def _forward(equation: str, x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -61,10 +75,11 @@ def _forward(equation: str, x: Array, weight: Array) -> tuple[Array, tuple[Array
 
 def _backward(equation: str, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, weight = saved
-    inputs, weights, output = equation.replace("->", ",").split(",")
-    dx = dot(f"{output},{weights}->{inputs}", dy, weight.astype(x.dtype), spec_of(x))
-    dweight = dot(f"{inputs},{output}->{weights}", x, dy, spec_of(weight))
-    return dx.astype(x.dtype), dweight.astype(weight.dtype)
+    inputs, weights, output = terms(equation)
+    rounded = place(weight.astype(x.dtype), weights)
+    dx = dot(f"{output},{weights}->{inputs}", dy, rounded, spec_of(x), x.dtype)
+    dweight = dot(f"{inputs},{output}->{weights}", place(x, inputs), dy, spec_of(weight))
+    return dx, dweight.astype(weight.dtype)
 
 
 matmul.defvjp(_forward, _backward)

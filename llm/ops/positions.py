@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -63,18 +63,22 @@ Position = Annotated[
 ]
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SlopeBias:
-    """ALiBi. Like any bias, it maps distances [...] (query less key) to logits [..., N]."""
+    """Like any bias, it maps distances [...] (query less key) to logits [..., N]."""
 
-    heads: int
+    slopes: Float[Array, "1 N"]
+
+    @classmethod
+    def alibi(cls, heads: int) -> Self:
+        whole = 1 << heads.bit_length() - 1
+        # Heads beyond a power of two take the slopes that lie between the others'.
+        steps = np.append(np.arange(1, whole + 1), np.arange(heads - whole) + 0.5)
+        return cls(jnp.float32(2 ** (-8 * steps[None] / whole)))
 
     def __call__(self, distance: Array) -> Array:
-        whole = 1 << self.heads.bit_length() - 1
-        # Heads beyond a power of two take the slopes that lie between the others'.
-        steps = np.append(np.arange(1, whole + 1), np.arange(self.heads - whole) + 0.5)
-        return -abs(distance)[..., None] * np.float32(2 ** (-8 * steps / whole))
+        return -abs(distance)[..., None] * jax.lax.stop_gradient(self.slopes[0])
 
 
 @jax.tree_util.register_dataclass

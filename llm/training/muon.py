@@ -31,7 +31,7 @@ def orthogonalised(updates: Params, layout: Layout, dtype: str) -> Params:
         stack = jnp.stack([leaves[name] for name in names])
         spare = -len(names) % jax.sharding.get_abstract_mesh().size
         padded = jnp.pad(stack, [(0, spare)] + [(0, 0)] * len(weight.shape))
-        result = on_each_shard(functools.partial(_each, weight, dtype), ["B"], "B")(padded)
+        result = on_each_shard(functools.partial(_each, weight, dtype), ["A"], "A")(padded)
         leaves.update(zip(names, place(result, spec_of(stack)), strict=False))
     return unflatten(leaves, updates)
 

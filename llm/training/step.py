@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from llm import hardware
 from llm.model.transformer import Transformer, layout_of
 from llm.model.weights import Layout, Params
 from llm.objectives.supervised import Objective, Sums
-from llm.sharding import activation_spec, spec_of, weight_spec
+from llm.sharding import ACTIVATION_RULES, WEIGHT_RULES, shards, spec, spec_of
 from llm.tokens import Batch
 from llm.training.optimizer import Optimizer
 
@@ -86,10 +85,10 @@ class Trainer:
 
         def split(x: Array) -> Array:
             """[B, T] to [micro-batches, B, T], leaving each row on its device."""
-            rows = activation_spec("B")[0]
-            shape = (mesh["fsdp"], -1, self.micro_batch_size, x.shape[1])
-            x = x.reshape(shape, out_sharding=PartitionSpec(rows)).swapaxes(0, 1)
-            return x.reshape(len(x), -1, x.shape[-1], out_sharding=PartitionSpec(None, rows))
+            rows, places = spec("BT", x.shape)
+            shape = (shards(ACTIVATION_RULES["B"][1:]), -1, self.micro_batch_size, x.shape[1])
+            x = x.reshape(shape, out_sharding=jax.P(rows, None, None, places)).swapaxes(0, 1)
+            return x.reshape(len(x), -1, x.shape[-1], out_sharding=jax.P(None, rows, places))
 
         def replica(params: Params, batch: Batch) -> Any:
             def add(total: Any, rows: Batch) -> tuple[Any, None]:
@@ -102,15 +101,15 @@ class Trainer:
 
         if mesh["data"] == 1:  # XLA refuses a partial `shard_map` over an axis of size 1
             return replica(params, batch)
-        specs = jax.tree.map(lambda weight: weight_spec(weight.dimensions), self.layout)
+        specs = jax.tree.map(lambda weight: weight.spec(WEIGHT_RULES), self.layout)
         return jax.shard_map(
             lambda params, batch: jax.lax.psum(replica(params, batch), "data"),
-            in_specs=(PartitionSpec(), PartitionSpec("data")),
-            out_specs=PartitionSpec(),
+            in_specs=(jax.P(), jax.P("data")),
+            out_specs=jax.P(),
             axis_names={axis for axis, size in mesh.items() if axis == "data" or size == 1},
             check_vma=False,
         )(jax.reshard(params, specs), batch)
 
 
 def to_devices(batch: Batch) -> Batch:
-    return jax.device_put(batch, activation_spec("BT"))
+    return jax.device_put(batch, jax.tree.map(lambda x: spec("BT", x.shape), batch))

@@ -22,7 +22,7 @@ from llm.objectives.supervised import (
     SequenceToSequence,
     SpanCorruption,
 )
-from llm.sharding import MeshConfig, build_mesh, state_spec
+from llm.sharding import STATE_RULES, MeshConfig, build_mesh
 from llm.tokens import Batch, Tokens
 from llm.training.optimizer import AdamW
 from llm.training.step import Trainer, to_devices
@@ -83,7 +83,7 @@ def test_mesh_micro_batch_scan_and_remat_change_nothing_even_with_dropout(record
         trainer = Trainer(model, objective, AdamW(), micro)
         mesh = build_mesh(MeshConfig(data=data, fsdp=fsdp), jax.devices()[: data * fsdp])
         with jax.set_mesh(mesh):
-            specs = jax.tree.map(lambda w: state_spec(w.dimensions, w.shape), trainer.layout)
+            specs = jax.tree.map(lambda w: w.spec(STATE_RULES), trainer.layout)
             sums, tree = jax.jit(trainer.gradients)(
                 jax.device_put(params, specs), to_devices(batch)
             )

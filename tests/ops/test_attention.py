@@ -20,7 +20,7 @@ PLAIN = Scoring(0.3)
 SCORINGS = [
     PLAIN,
     Scoring(0.3, cap=0.7),
-    Scoring(0.3, bias=SlopeBias(4)),
+    Scoring(0.3, bias=SlopeBias.alibi(4)),
     Scoring(0.3, cap=2.0, bias=TableBias(np.float32(np.cos(np.arange(28)).reshape(7, 4)))),
 ]
 

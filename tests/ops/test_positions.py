@@ -50,8 +50,8 @@ def test_dropout_keeps_the_mean_and_differs_by_site_token_and_feature():
 
 def test_padding_does_not_reach_the_router():
     logits = jnp.float32(np.random.default_rng(0).normal(size=(1, 16, 4)))
-    gates, padded = route(logits, jnp.arange(16)[None] < 4, 2, True)
+    choice, padded = route(logits, jnp.arange(16)[None] < 4, 2, True)
     _, alone = route(logits[:, :4], jnp.ones((1, 4), bool), 2, True)
     for a, b in zip(padded, alone, strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-6)
-    assert (gates[0] > 0).sum(-1).tolist() == [2] * 4 + [0] * 12
+    assert (choice.experts[0] < 4).sum(-1).tolist() == [2] * 4 + [0] * 12

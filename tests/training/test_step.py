@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from llm.objectives.supervised import LanguageModel, Sums
-from llm.sharding import MeshConfig, activation_spec, build_mesh, state_spec
+from llm.sharding import STATE_RULES, MeshConfig, build_mesh, spec
 from llm.tokens import Batch, Tokens
 from llm.training.optimizer import AdamW, Cosine, Linear, Muon, WarmupStableDecay
 from llm.training.step import Trainer, to_devices
@@ -24,7 +24,7 @@ def on_mesh(data=1, fsdp=1):
 def set_up(micro=2, optimizer=ADAMW, objective=OBJECTIVE, execution=None):
     model, params = tiny_model(execution, qk_norm=True)
     trainer = Trainer(model, objective, optimizer, micro)
-    specs = jax.tree.map(lambda w: state_spec(w.dimensions, w.shape), trainer.layout)
+    specs = jax.tree.map(lambda w: w.spec(STATE_RULES), trainer.layout)
     return trainer, jax.device_put(params, specs)
 
 
@@ -162,4 +162,4 @@ def test_state_is_sharded_and_dimensions_are_strict():
         shards = [x.addressable_shards[0].data for x in jax.tree.leaves(trainer.start(params))]
         assert sum(shard.shape == (25, 8) for shard in shards) == 3
         with pytest.raises(KeyError):
-            activation_spec("BX")
+            spec("BX", (8, 8))

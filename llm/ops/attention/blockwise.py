@@ -39,16 +39,35 @@ class _Queries(NamedTuple):
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, block: int = 0) -> Array:
     block = block or block_size()
-    length = q.shape[1]
+    return _attend(block, *_padded(block, mask, q, k, v), scoring)[:, : q.shape[1]]
+
+
+def forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple[Array, Array]:
+    """The output, and the log of each query's softmax denominator, by which parts are merged."""
+    block = block_size()
+    output, (*_, log_mass) = _forward(block, *_padded(block, mask, q, k, v), scoring)
+    return output[:, : q.shape[1]], _unfold(log_mass, (*output.shape[:3], 1))[:, : q.shape[1]]
+
+
+def backward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, *rows: Array) -> tuple:
+    """These keys' part of the gradients. `rows` are the merged results of `forward`, and doutput."""
+    block, length, keys = block_size(), q.shape[1], k.shape[1]
+    q, k, v, *results, doutput, mask = _padded(block, mask, q, k, v, *rows)
+    results = [_fold(x, k.shape[2], block) for x in results]
+    saved = _split_queries(q, mask, k.shape[2], block), k, v, mask, scoring, *results
+    dq, dk, dv, _, dscoring = _backward(block, saved, doutput)
+    return dq[:, :length], dk[:, :keys], dv[:, :keys], dscoring
+
+
+def _padded(block: int, mask: Mask, *arrays: Array) -> tuple:
+    """The arrays and then the mask, in whole blocks."""
 
     def pad(x: Array) -> Array:
         extra = -x.shape[1] % min(block, x.shape[1])
         return jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
 
-    mask = Mask(
-        pad(mask.query_segments), pad(mask.key_segments), mask.offsets, mask.causal, mask.window
-    )
-    return _attend(block, pad(q), pad(k), pad(v), mask, scoring)[:, :length]
+    segments = pad(mask.query_segments), pad(mask.key_segments)
+    return *map(pad, arrays), Mask(*segments, mask.offsets, mask.causal, mask.window)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

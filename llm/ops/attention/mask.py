@@ -19,6 +19,8 @@ class Mask:
     causal: bool = dataclasses.field(default=True, metadata={"static": True})
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     """If set, a key must be fewer than this many places from the query."""
+    in_ring: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether queries and keys are in the order of `ring.dealt`."""
 
     def query_indices(self) -> Int[Array, "B T"]:
         segments = self.query_segments

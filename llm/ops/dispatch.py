@@ -1,0 +1,132 @@
+"""Takes each token to its experts and back. None is dropped, however uneven the routing.
+
+Over an `expert` axis, tokens cross in all-to-all exchanges of a fixed size, a little above an even
+share. Uneven routing takes more rounds of the exchange, and no more memory.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from llm.ops.experts import Choice
+from llm.ops.grouped import grouped_matmul
+from llm.sharding import AXES, WEIGHT_RULES, Axes, axes_of, on_each_shard, shards, spec
+
+ROUND_SHARE = 1.25
+"""What one round carries to each device, relative to an even share."""
+
+type Weights = dict[str, Float[Array, "E F D"]]
+"""`down`, and the matrices whose products `activate` takes by name."""
+
+
+def mix(
+    x: Float[Array, "B T D"], choice: Choice, weights: Weights, activate: Callable[..., Array]
+) -> Float[Array, "B T D"]:
+    """The sum of the chosen experts' outputs, each times its gate."""
+    shape = weights["down"].shape
+    spread, split = bool(axes_of("E", shape[0])), spec("EFD", shape, WEIGHT_RULES)[2]
+
+    def experts(rows: Array, numbers: Array, weights: Weights) -> Array:
+        if split:
+            weights = {name: _whole(split, x.dtype, each) for name, each in weights.items()}
+        return _experts(rows, numbers, weights, activate)
+
+    def on_shard(x: Array, choice: Choice, weights: Weights) -> Array:
+        rows, (numbers, gates) = jax.tree.map(lambda y: jax.lax.collapse(y, 0, 2), (x, choice))
+        if spread:
+            mixed = _exchange(experts, rows, numbers, gates, weights)
+        else:
+            outputs = experts(jnp.repeat(rows, numbers.shape[1], 0), numbers.ravel(), weights)
+            mixed = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
+        return mixed.astype(x.dtype).reshape(1, *x.shape)
+
+    parts = on_each_shard(on_shard, ["BT", "BT", "efd"], "FBT")(x, choice, weights)
+    return parts.sum(0)
+
+
+def _experts(
+    rows: Float[Array, "R D"], numbers: Int[Array, "R"], weights: Weights, activate: Callable
+) -> Float[Array, "R D"]:
+    """Each row through its expert. A number past the last expert gives zeros."""
+    order = jnp.argsort(numbers)
+    back, sizes = jnp.argsort(order), jnp.bincount(numbers, length=len(weights["down"]))
+    rows = _permuted(rows, order, back)
+    products = {
+        name: grouped_matmul("RD,FD->RF", rows, weight, sizes)
+        for name, weight in weights.items()
+        if name != "down"
+    }
+    outputs = grouped_matmul("RF,FD->RD", activate(**products), weights["down"], sizes)
+    return _permuted(outputs, back, order)
+
+
+def _exchange(
+    experts: Callable[..., Array], rows: Array, numbers: Array, gates: Array, weights: Weights
+) -> Array:
+    devices, each = shards(("expert",)), len(weights["down"])
+    size = -(-int(numbers.size * ROUND_SHARE) // devices)
+    counts = jnp.bincount(numbers.ravel() // each, length=devices)
+    # Other axes gather weights inside a round, so they too must take as many.
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    together = tuple(axis for axis in AXES[1:] if axis in manual)
+    rounds = jax.lax.pmax(-(-counts.max() // size), together)
+    swap = functools.partial(
+        jax.lax.all_to_all, axis_name="expert", split_axis=0, concat_axis=0, tiled=True
+    )
+
+    def one_round(turn: Array, routes: tuple, operands: tuple) -> Array:
+        (numbers, order, counts), (rows, gates, weights) = routes, operands
+        places = turn * size + jnp.arange(size)
+        sent = (places < counts[:, None]).ravel()
+        chosen = order.at[((counts.cumsum() - counts)[:, None] + places).ravel()].get(mode="clip")
+        tokens, wanted = chosen // numbers.shape[1], numbers.ravel()[chosen] % each
+        outputs = swap(experts(swap(rows[tokens]), swap(jnp.where(sent, wanted, each)), weights))
+        return jnp.zeros(rows.shape).at[tokens].add(outputs * gates.ravel()[chosen, None])
+
+    routes = numbers, jnp.argsort(numbers.ravel()), counts
+    return _sum_of_rounds(one_round, rounds, routes, (rows, gates, weights))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_of_rounds(one_round: Callable, rounds: Array, routes: Any, operands: tuple) -> Array:
+    """JAX cannot differentiate a loop of unknown length, so the backward pass repeats each round."""
+    zeros = jnp.zeros(operands[0].shape)
+    return jax.lax.fori_loop(0, rounds, lambda n, y: y + one_round(n, routes, operands), zeros)
+
+
+def _rounds_backward(one_round: Callable, saved: tuple, dy: Array) -> tuple:
+    rounds, routes, operands = saved
+
+    def add(turn: Array, total: tuple) -> tuple:
+        (more,) = jax.vjp(functools.partial(one_round, turn, routes), operands)[1](dy)
+        return jax.tree.map(jnp.add, total, more)
+
+    return None, None, jax.lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, operands))
+
+
+_sum_of_rounds.defvjp(lambda f, *saved: (_sum_of_rounds(f, *saved), saved), _rounds_backward)
+
+
+@jax.custom_vjp
+def _permuted(x: Array, order: Array, back: Array) -> Array:
+    """Its gradient is a gather too, where JAX would scatter."""
+    return x[order]
+
+
+_permuted.defvjp(lambda x, order, back: (x[order], back), lambda back, dy: (dy[back], None, None))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _whole(axes: Axes, dtype: Any, weight: Array) -> Array:
+    """Gathered along D. The weight travels rounded, and its gradient does not."""
+    return jax.lax.all_gather(weight.astype(dtype), axes, axis=2, tiled=True).astype(weight.dtype)
+
+
+_whole.defvjp(
+    lambda *arguments: (_whole(*arguments), None),
+    lambda axes, _, __, dy: (jax.lax.psum_scatter(dy, axes, scatter_dimension=2, tiled=True),),
+)
