@@ -10,6 +10,7 @@ _HOMES = {
     "convert": "llm.checkpoint.sources",
     "load_config": "llm.training.config",
     "train": "llm.training.loop",
+    "plan": "llm.training.forecast",
     "UserError": "llm.errors",
     "Diverged": "llm.errors",
 }

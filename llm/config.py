@@ -67,6 +67,12 @@ class Config(pydantic.BaseModel):
         if not isinstance(values, dict):
             raise UserError(f"{path}: expected lines of the form `key: value`")
         places = {key: f"{path}:{line}" for key, line in lines.items()}
+        return cls.overridden(values, overrides, str(path), places)
+
+    @classmethod
+    def overridden(
+        cls, values: Any, overrides: Iterable[str], source: str, places: Mapping[Key, str] = {}
+    ) -> Self:
         for override in overrides:
             name, equals, text = override.partition("=")
             if not (name and equals):
@@ -75,7 +81,7 @@ class Config(pydantic.BaseModel):
             values = _with_value(values, key, _read_yaml(text, override)[0], override)
             places = {k: place for k, place in places.items() if k[: len(key)] != key}
             places |= {key[:n]: places.get(key[:n], override) for n in range(1, len(key) + 1)}
-        return cls.parse(values, str(path), places)
+        return cls.parse(values, source, places)
 
     def replace(self, **changes: Any) -> Self:
         return self.parse(dict(self) | changes)

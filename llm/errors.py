@@ -5,6 +5,14 @@ class UserError(ValueError):
     """A mistake in the input. The message names the cause and the remedy."""
 
 
+class Damaged(UserError):
+    """A checkpoint does not hold what was saved."""
+
+    def __init__(self, folder: object, reason: str) -> None:
+        super().__init__(f"{folder} is damaged: {reason}")
+        self.reason = reason
+
+
 class Diverged(ArithmeticError):
     """Training met a value that is not finite."""
 

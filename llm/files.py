@@ -1,4 +1,4 @@
-"""Small promises about local files: where caches go, and writes that are whole or absent."""
+"""Where files may be, where caches go, and writes that are whole or absent."""
 
 import contextlib
 import glob
@@ -7,18 +7,56 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
 from llm.errors import UserError
 
+BUCKET_SCHEMES = ["gs"]
+
+
+def location(path: str | os.PathLike[str]) -> Path:
+    """A local path, or one in a bucket."""
+    scheme, is_url, _ = str(path).partition("://")
+    if not is_url:
+        return local_path(path)
+    if scheme not in BUCKET_SCHEMES:
+        raise UserError(f"{path}: only local paths and gs:// work; mount the storage or copy it")
+    from upath import UPath  # slow to import
+
+    return cast(Path, UPath(str(path), use_listings_cache=False))  # other hosts write there too
+
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """`path` with `~` expanded. `Path` alone would take a URL for a folder named `s3:`."""
     if "://" in str(path):
-        raise UserError(f"{path}: only local paths are supported; mount the storage or copy it")
+        raise UserError(f"{path}: this must be a local path; mount the storage or copy it")
     return Path(path).expanduser()
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def stamp(path: Any) -> Any:
+    """Changes whenever a file does. The change time catches edits that restore the other two."""
+    if is_remote(path):
+        return path.fs.ukey(path.path)
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def make_folder(path: Path) -> None:
+    if not is_remote(path):  # a bucket has no folders, and the call might create a bucket
+        path.mkdir(parents=True, exist_ok=True)
+
+
+def remove_folder(path: Any) -> None:
+    if not is_remote(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif names := path.fs.find(path.path):
+        path.fs.rm(names)
 
 
 def cache_folder(name: str) -> Path:
@@ -27,13 +65,19 @@ def cache_folder(name: str) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):
+        path.write_bytes(content)
+        return
+    make_folder(path.parent)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

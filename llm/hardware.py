@@ -13,23 +13,13 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from llm import accelerators
+from llm.accelerators import Accelerator
+from llm.cluster import hosts
+from llm.errors import UserError
 from llm.files import cache_folder
 
 MAX_CPU_LANES = 16
-
-# Dense bfloat16 TFLOP/s of one JAX device. The first name found in the device's kind applies.
-_PEAK_TERAFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H100": 989,
-    "H200 NVL": 835,
-    "H200": 989,
-    "A100": 312,
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-}
 
 
 @functools.cache
@@ -40,7 +30,10 @@ def cpu_lanes() -> tuple[Any, ...]:
     every product. The split is possible only before JAX's first operation, and a device count
     that the user has set is left alone.
     """
-    if jax.config.jax_num_cpu_devices != -1 or "device_count" in os.environ.get("XLA_FLAGS", ""):
+    chosen = jax.config.jax_num_cpu_devices != -1 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if chosen or hosts.count() > 1:
         return ()
     try:
         jax.config.update("jax_num_cpu_devices", min(cores(), MAX_CPU_LANES))
@@ -66,7 +59,17 @@ def start() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         _keep_freed_memory()
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault(
+            "XLA_PYTHON_CLIENT_MEM_FRACTION", str(accelerators.GPU_MEMORY_FRACTION)
+        )
+    hosts.join()
     cpu_lanes()
+    if jax.process_count() != hosts.count():
+        raise UserError(
+            f"these devices belong to {jax.process_count()} hosts, which have not joined; "
+            "set ROPEWALK_CLUSTER to gcetpu or gketpu"
+        )
 
 
 def _keep_freed_memory() -> None:
@@ -100,13 +103,30 @@ def cores() -> int:
 
 def memory_bytes() -> int:
     """The memory of one accelerator, or of the host."""
-    return (devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    return (_own_device().memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+
+
+def accelerator() -> Accelerator:
+    """The devices as the planner sees them. Unknown ones get the proportions of a PCIe card."""
+    known = accelerators.of_kind(devices()[0].device_kind) or accelerators.ACCELERATORS["h100-pcie"]
+    if on_cpu():
+        known = known._replace(flops=3e11, fast=1e9, slow=1e9)
+    islands = len({getattr(device, "slice_index", 0) for device in devices()})
+    memory = min(hosts.gather(memory_bytes()))  # all must come to the same plan
+    return known._replace(memory=memory, island=len(devices()) // islands)
+
+
+def _own_device() -> Any:
+    return next(device for device in devices() if device.process_index == jax.process_index())
 
 
 @functools.cache
 def has_bfloat16() -> bool:
     """Whether products in bfloat16 are native here. Emulated, they are slower than float32."""
-    device = devices()[0]
+    return all(hosts.gather(_has_bfloat16(_own_device())))
+
+
+def _has_bfloat16(device: Any) -> bool:
     if device.platform == "gpu":
         return not device.compute_capability.startswith(("5.", "6.", "7."))
     if device.platform == "cpu":
@@ -123,10 +143,9 @@ def compiler_options() -> dict[str, Any]:
 @functools.cache
 def peak_flops(dtype: str) -> float:
     """FLOP/s of all devices together: the makers' figure, or else that of a large product."""
-    device, count = devices()[0], 1 if on_cpu() else len(devices())
-    for name, teraflops in _PEAK_TERAFLOPS.items():
-        if name in device.device_kind:
-            return teraflops * 1e12 * count
+    device, count = _own_device(), hosts.count() if on_cpu() else len(devices())
+    if known := accelerators.of_kind(device.device_kind):
+        return known.flops * count
     size = 1536 if on_cpu() else 8192
     product = jax.jit(lambda x: jnp.dot(x, x, preferred_element_type=jnp.float32))
     matrix = jnp.ones((size, size), dtype, device=device)

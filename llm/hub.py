@@ -1,17 +1,19 @@
-"""Files of models on the Hugging Face Hub."""
+"""Files of models on the Hugging Face Hub, or in a bucket."""
 
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from llm.buckets import local_copy, local_file
 from llm.errors import UserError
-from llm.files import local_path
+from llm.files import is_remote, location
 
 
 def fetch(source: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
-    """`source` if it is a local path, or else a folder with the Hub model's matching files."""
-    path = local_path(source)
+    """`source` if it is a local path, or else a folder with the matching files of a remote one."""
+    if is_remote(path := location(source)):
+        return local_file(path) if path.is_file() else local_copy(path, patterns)
     named = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
     if not named or path.exists():
         return path

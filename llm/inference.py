@@ -1,17 +1,21 @@
 """`llm.load`, and the model that it returns."""
 
 import dataclasses
+import math
 import os
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from scipy.special import softmax
 
 from llm import hardware
 from llm.checkpoint.sources import open_source
+from llm.cluster import hosts
 from llm.config import Config, Count, Seed
 from llm.data.pairs import truncated
 from llm.data.tokenizer import Tokenizer
@@ -19,8 +23,10 @@ from llm.errors import UserError
 from llm.generate.decode import Rules, decode, padded
 from llm.generate.sampling import Sampling
 from llm.model.config import Execution, ModelConfig
+from llm.model.cost import cache_bytes, parameter_count
 from llm.model.transformer import Transformer, layout_of
 from llm.model.weights import Params, Weight
+from llm.sharding import WEIGHT_RULES, MeshConfig, build_mesh, gathered
 from llm.tokens import Tokens
 
 MAX_ROWS = 32  # prompts decoded at once
@@ -58,6 +64,8 @@ class Model:
     transformer: Transformer
     params: Params = dataclasses.field(repr=False)
     tokenizer: Tokenizer
+    mesh: Mesh | None = None
+    """None on one device. With several processes, all make the same calls and get all results."""
 
     @property
     def config(self) -> ModelConfig:
@@ -78,7 +86,8 @@ class Model:
                 "logits needs rows of token ids, as in [[1, 2, 3]], as many on each side"
             )
         *source, tokens = (padded(self.transformer, side) for side in sides)
-        logits = _logits(self.transformer, self.params, tokens, *source)
+        with jax.set_mesh(self.mesh):
+            logits = _logits(self.transformer, self.params, tokens, *source)
         return np.asarray(logits)[:, : max(map(len, sides[-1]))]
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[dict[str, float]]:
@@ -131,7 +140,8 @@ class Model:
     ) -> Generations:
         """Continue texts or lists of ids. `stop` adds tokens to the tokenizer's end token."""
         sampling = Sampling.parse({"temperature": temperature, "top_k": top_k, "top_p": top_p})
-        seed = random.SystemRandom().randrange(2**31) if seed is None else seed
+        if seed is None:
+            seed = hosts.from_first(lambda: random.SystemRandom().randrange(2**31))
         limit = _Request.parse({"max_new_tokens": max_new_tokens, "seed": seed}).max_new_tokens
         self._require(self.config.type != "encoder", "an encoder cannot generate; use fill_mask")
         allowed, stops = np.zeros((2, self.config.vocab_size), bool)
@@ -141,8 +151,11 @@ class Model:
         results.seed = seed
         for group in self._groups(prompts):
             self._check_cache_fits(len(group), max(map(len, group)) + limit)
-            rules = Rules(allowed, stops, _row_keys(seed, len(results) + np.arange(len(group))))
-            outputs, seconds = decode(self.transformer, self.params, group, limit, sampling, rules)
+            with jax.set_mesh(self.mesh):
+                rules = Rules(allowed, stops, _row_keys(seed, len(results) + np.arange(len(group))))
+                outputs, seconds = decode(
+                    self.transformer, self.params, group, limit, sampling, rules
+                )
             results.decode_seconds += seconds
             for prompt, ids in zip(group, outputs, strict=True):
                 stopped = bool(stops[ids[-1]])
@@ -172,7 +185,8 @@ class Model:
         groups = ([truncated(ids, most) for ids in group] for group in self._groups(texts))
         batches = (padded(self.transformer, group) for group in groups)
         results = (np.asarray(_pool(self.transformer, kind, self.params, b)) for b in batches)
-        return np.array([row for result in results for row in result], np.float32)
+        with jax.set_mesh(self.mesh):
+            return np.array([row for result in results for row in result], np.float32)
 
     def _prompt(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):
@@ -214,16 +228,19 @@ class Model:
         return after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071
 
     def _check_cache_fits(self, rows: int, length: int) -> None:
-        cache = jax.eval_shape(lambda: self.transformer.empty_cache(rows, 1))
-        size = length * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache.layers))
-        if size > hardware.memory_bytes():
+        size = rows * length * cache_bytes(self.config, _bytes(self.transformer))
+        if size > hardware.memory_bytes() * (self.mesh.size if self.mesh else 1):
             raise UserError(
                 f"a cache for {rows} x {length:,} tokens takes {size / 2**30:,.0f} GiB, more than "
                 "there is; lower max_new_tokens"
             )
 
 
-def load(source: str | os.PathLike[str], dtype: str = "auto") -> Model:
+def load(
+    source: str | os.PathLike[str],
+    dtype: str = "auto",
+    mesh: MeshConfig | Mapping[str, int] | None = None,
+) -> Model:
     """From a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
     hardware.start()
     checkpoint = open_source(source)
@@ -231,14 +248,34 @@ def load(source: str | os.PathLike[str], dtype: str = "auto") -> Model:
     if dtype == "auto":  # a CPU multiplies one row by bfloat16 weights slowly
         dtype = "bfloat16" if hardware.has_bfloat16() and not hardware.on_cpu() else "float32"
     model = Transformer(checkpoint.model, Execution.parse({"dtype": dtype}))
-    sharding = jax.sharding.make_single_device_sharding(hardware.devices()[0])
+    shape = _default_mesh(model) if mesh is None else MeshConfig.parse(mesh, "mesh")
+    grid = shape and build_mesh(shape, hardware.devices())
 
     def like(weight: Weight) -> jax.ShapeDtypeStruct:
         stored = "float32" if weight.kind == "vector" else dtype
+        sharding = jax.sharding.make_single_device_sharding(hardware.devices()[0])
+        if grid:
+            sharding = jax.NamedSharding(grid, weight.spec(WEIGHT_RULES))
         return jax.ShapeDtypeStruct(weight.shape, stored, sharding=sharding)
 
-    params = checkpoint.params(jax.tree.map(like, layout_of(model.config)))
-    return Model(model, params, tokenizer)
+    with jax.set_mesh(grid):
+        params = checkpoint.params(jax.tree.map(like, layout_of(model.config)))
+    return Model(model, params, tokenizer, grid)
+
+
+def _default_mesh(model: Transformer) -> MeshConfig | None:
+    """One device if that leaves room for a cache. Otherwise all, gathering as little as can be."""
+    config, count = model.config, len(hardware.devices())
+    size = parameter_count(config) * _bytes(model)
+    if count == 1 or (hosts.count() == 1 and size < 0.7 * hardware.memory_bytes()):
+        return None
+    tensor = math.gcd(count, config.heads, config.ffn_width)
+    expert = math.gcd(count // tensor, config.experts.count if config.experts else 1)
+    return MeshConfig(tensor=tensor, expert=expert, fsdp=count // tensor // expert)
+
+
+def _bytes(model: Transformer) -> int:
+    return jnp.dtype(model.execution.dtype).itemsize
 
 
 @jax.jit(static_argnums=0)
@@ -246,15 +283,15 @@ def _logits(
     model: Transformer, params: Params, tokens: Tokens, source: Tokens | None = None
 ) -> jax.Array:
     hidden = model.run(params, tokens, source=source).hidden
-    return model.readout(params)(hidden) * tokens.segments[..., None]
+    return gathered(model.readout(params)(hidden)) * tokens.segments[..., None]
 
 
 @jax.jit(static_argnums=(0, 1))
 def _pool(model: Transformer, kind: str, params: Params, tokens: Tokens) -> jax.Array:
     output = model.run(params, tokens, picks=tokens.ids[:, :1] * 0)
     if kind == "classes":
-        return model.readout(params)(output.hidden)[:, 0]
-    states = output.states.astype("float32")
+        return gathered(model.readout(params)(output.hidden))[:, 0]
+    states = gathered(output.states).astype("float32")
     return (
         states[:, 0] if kind == "first" else states.mean(1, where=tokens.segments[..., None] != 0)
     )

@@ -108,7 +108,9 @@ def resolve(
 
 def spec(dimensions: str, shape: Sequence[int], rules: Rules = ACTIVATION_RULES) -> PartitionSpec:
     """On the current mesh, for an array whose leading dimensions are these."""
-    return PartitionSpec(*(axes or None for axes in resolve(dimensions, shape, rules, _open_axes())))
+    return PartitionSpec(
+        *(axes or None for axes in resolve(dimensions, shape, rules, _open_axes()))
+    )
 
 
 def axes_of(letter: str, length: int) -> Axes:

@@ -1,6 +1,6 @@
 """What a model reads, and what it is trained to predict."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -39,5 +39,27 @@ class Batch(NamedTuple):
     """int32 [B, P]: the places that have targets, if not all do. Targets are then [B, P] too."""
 
     @property
-    def token_count(self) -> int:
-        return sum(int((side.segments != 0).sum()) for side in (self.tokens, self.source) if side)
+    def token_count(self) -> Any:
+        return sum((side.segments != 0).sum() for side in (self.tokens, self.source) if side)
+
+    @property
+    def row_shape(self) -> "RowShape":
+        source = self.source.ids.shape[1] if self.source else 0
+        return RowShape(self.tokens.ids.shape[1], self.targets.shape[1], source)
+
+
+class RowShape(NamedTuple):
+    length: int
+    targets: int
+    source: int = 0
+
+    def batch(self, blank: Callable[[int, str], Any], noisy: bool) -> Batch:
+        """Of the arrays that `blank(length, dtype)` makes."""
+
+        def tokens(length: int) -> Tokens:
+            return Tokens(*[blank(length, "int32")] * 3, blank(length, "uint32") if noisy else None)
+
+        targets = blank(self.targets, "int32")
+        source = tokens(self.source) if self.source else None
+        picks = None if self.targets == self.length else targets
+        return Batch(tokens(self.length), targets, blank(self.targets, "float32"), source, picks)

@@ -7,26 +7,54 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 from orbax.checkpoint import v1 as orbax
 
-from llm.errors import UserError
-from llm.model.weights import flatten, unflatten
+from llm.cluster import hosts
+from llm.errors import Damaged
+from llm.files import is_remote
+
+type Arrays = dict[str, Any]
 
 
-def start_saving(folder: Path, trees: dict[str, Any]) -> Callable[[], None]:
+def start_saving(folder: Path, trees: dict[str, Arrays]) -> Callable[[], None]:
     """Returns once the arrays may be donated. Call the result to wait until they are on disk."""
-    flat = {name: flatten(tree) for name, tree in trees.items()}
-    return orbax.save_checkpointables_async(folder.absolute(), flat).result
+    context = orbax.Context()
+    context.asynchronous.timeout_secs = max(1200, hosts.SLOW * hosts.timeout())
+    with context:
+        wait = orbax.save_checkpointables_async(address(folder), trees).result
+
+    def finish() -> None:
+        try:
+            wait()
+        except Exception as error:  # Orbax wraps the errors of its storage in all kinds
+            raise OSError(f"cannot save {folder}: {_reason(error)}") from error
+
+    return finish
 
 
-def load(folder: Path, name: str, like: Any) -> Any:
-    """The tree `name`, or a part of it, with the types and shardings of the abstract `like`."""
-    wanted = flatten(like)
+def load(folder: Path, name: str, like: Arrays) -> Arrays:
+    """Some of the tree `name`, with the types and shardings of the abstract `like`."""
     context = orbax.Context()
     context.pytree.loading.partial_load = True
+    # Each process on its own: at Orbax's barriers the rest would wait for one that met damage.
+    context.multiprocessing.primary_host = jax.process_index()
+    context.multiprocessing.active_processes = {jax.process_index()}
     try:
         with context:
-            found = orbax.load_checkpointables(folder.absolute(), {name: wanted})[name]
-    except Exception as error:  # Orbax wraps the errors of its storage in the base class
-        raise UserError(f"{folder}: cannot read {name}: {str(error)[:400]}") from error
-    return unflatten(found, like)
+            return orbax.load_checkpointables(address(folder), {name: like})[name]
+    except Exception as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
+            raise
+        raise Damaged(folder.parent, f"its {name} cannot be read: {_reason(error)}") from error
+
+
+def address(folder: Path) -> str:
+    """Orbax reaches a bucket through a client of its own."""
+    return str(folder if is_remote(folder) else folder.absolute())
+
+
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).partition(" [")[0][:400]  # TensorStore appends its whole specification

@@ -1,29 +1,43 @@
 """One checkpoint: a folder with a manifest, a tokenizer and arrays.
 
 Training writes its sharded state with Orbax. A conversion has only weights, which it streams into
-one safetensors file.
+one safetensors file. No array is handed out before it has been checked against its digest.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import numpy as np
 import pydantic
 
-from llm.checkpoint.tensors import Source, Tensor, module_of, open_safetensors, write_safetensors
+from llm.buckets import local_copy, local_file
+from llm.checkpoint import digests
+from llm.checkpoint.tensors import (
+    Source,
+    Tensor,
+    module_of,
+    open_safetensors,
+    sharded,
+    write_safetensors,
+)
+from llm.cluster import hosts
 from llm.config import Config
 from llm.data.tokenizer import Tokenizer, load_tokenizer
-from llm.errors import UserError
+from llm.errors import Damaged, UserError
 from llm.files import read_json_object, write_json
 from llm.model.config import ModelConfig
 from llm.model.transformer import layout_of
-from llm.model.weights import Params, flatten
+from llm.model.weights import Params, flatten, unflatten
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "ropewalk.json"
 _WEIGHTS = "params.safetensors"
+_CAST_BYTES = 1 << 30  # of a device, for arrays that wait to be checked before they are rounded
 
 
 class Manifest(Config):
@@ -34,63 +48,129 @@ class Manifest(Config):
     step: int = 0
     run: dict[str, Any] = pydantic.Field(default_factory=dict)
     """What training needs in order to check a resume."""
+    digests: dict[str, dict[str, int | str]] = pydantic.Field(default_factory=dict)
+    """Of each array of each tree, and of the tokenizer's files. Version 1 has none."""
+    seal: str = ""
 
 
 class Checkpoint(Source):
     def __init__(self, folder: Path) -> None:
-        values = read_json_object(folder / MANIFEST)
-        if (version := values.get("format_version")) != FORMAT_VERSION:
+        try:
+            values = read_json_object(folder / MANIFEST)
+        except UserError as error:
+            raise Damaged(folder, str(error)) from None
+        version = values.get("format_version")
+        sealed = version == FORMAT_VERSION or "seal" in values
+        if sealed and values.get("seal") != digests.seal(values):
+            raise Damaged(folder, f"its {MANIFEST}, of format version {version}, has been changed")
+        if version not in (1, FORMAT_VERSION):
             raise UserError(
-                f"{folder} has format version {version}, and this release reads {FORMAT_VERSION}; "
-                "upgrade Ropewalk"
+                f"{folder} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}; upgrade Ropewalk"
             )
         self.manifest = Manifest.parse(values, str(folder / MANIFEST))
         self.folder, self.model = folder, self.manifest.model
 
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(
-            self.folder / "tokenizer", self.manifest.eos_token, self.model.vocab_size
-        )
+        folder = local_copy(self.folder / "tokenizer", ["*"])
+        for name, digest in self.manifest.digests.get("tokenizer", {}).items():
+            file = folder / name
+            if not file.is_file() or digests.of_bytes(file.read_bytes()) != digest:
+                raise Damaged(self.folder, f"tokenizer/{name} is not what was saved")
+        return load_tokenizer(folder, self.manifest.eos_token, self.model.vocab_size)
 
     def params(self, like: Params) -> Params:
-        if self.manifest.arrays == "orbax":
-            return _orbax().load(self.folder / "arrays", "params", like)
-        return super().params(like)
+        types = {name: np.dtype(tensor.dtype) for name, tensor in self.tensors().items()}
+        wanted, found = flatten(like), {}
+        rounded = [
+            4 * math.prod(x.sharding.shard_shape(x.shape)) * (x.dtype != types[name])
+            for name, x in wanted.items()
+        ]
+        turns = dict(zip(wanted, np.cumsum(rounded) // _CAST_BYTES, strict=True))
+        for _, names in itertools.groupby(wanted, turns.get):
+            stored = self._read("params", {n: wanted[n].update(dtype=types[n]) for n in names})
+            found |= {name: x.astype(wanted[name].dtype) for name, x in stored.items()}
+        return unflatten(found, like)
 
     def optimizer(self, like: Any) -> Any:
-        return _orbax().load(self.folder / "arrays", "optimizer", like)
+        return unflatten(self._read("optimizer", flatten(like)), like)
 
     def tensors(self) -> dict[str, Tensor]:
-        shapes = {name: weight.shape for name, weight in flatten(layout_of(self.model)).items()}
         if self.manifest.arrays == "safetensors":
-            stored = open_safetensors(self.folder / _WEIGHTS)
-            for name, shape in shapes.items():
-                if name not in stored or stored[name].shape != shape or stored[name].dtype is None:
-                    raise UserError(f"{self.folder / _WEIGHTS} has no {name} of shape {shape}")
-            return {name: stored[name] for name in shapes}
+            stored = self._safetensors
+            check = functools.cache(
+                lambda name: self._check("params", {name: stored[name].read(())})
+            )
+
+            def read(name: str, index: tuple) -> np.ndarray:
+                check(name)
+                return stored[name].read(index)
+
+            return {n: t._replace(read=functools.partial(read, n)) for n, t in stored.items()}
 
         @functools.lru_cache(maxsize=1)  # each call of Orbax is slow, so take a layer at a time
         def module(wanted: str) -> Params:
             names = [name for name in shapes if module_of(name) == wanted]
-            return self.params({name: np.empty(shapes[name], np.float32) for name in names})
+            return self._read("params", {name: np.empty(shapes[name], dtype) for name in names})
 
-        def read(name: str, index: tuple) -> np.ndarray:
+        def read_part(name: str, index: tuple) -> np.ndarray:
             return module(module_of(name))[name][index]
 
-        dtype = np.dtype(np.float32)
-        return {name: Tensor(shapes[name], dtype, functools.partial(read, name)) for name in shapes}
+        shapes, dtype = self._shapes, np.dtype(np.float32)
+        return {
+            name: Tensor(shapes[name], dtype, functools.partial(read_part, name)) for name in shapes
+        }
+
+    @property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: weight.shape for name, weight in flatten(layout_of(self.model)).items()}
+
+    @functools.cached_property
+    def _safetensors(self) -> dict[str, Tensor]:
+        stored = open_safetensors(local_file(self.folder / _WEIGHTS))
+        for name, shape in (shapes := self._shapes).items():
+            if name not in stored or stored[name].shape != shape or stored[name].dtype is None:
+                raise Damaged(self.folder, f"{_WEIGHTS} has no {name} of shape {shape}")
+        return {name: stored[name] for name in shapes}
+
+    def _read(self, tree: str, like: dict[str, Any]) -> dict[str, Any]:
+        """Damage that one process meets is raised in all."""
+        arrays, problem = {}, None
+        try:
+            if self.manifest.arrays == "orbax":
+                arrays = _orbax().load(self.folder / "arrays", tree, like)
+            else:
+                arrays = {name: sharded(self._safetensors[name], x) for name, x in like.items()}
+            if missing := [
+                n for n in like if not isinstance(arrays.get(n), jax.Array | np.ndarray)
+            ]:
+                problem = f"its {tree} lack {missing[0]}"
+        except Damaged as error:
+            problem = error.reason
+        if problem := next(filter(None, hosts.gather(problem)), None):
+            raise Damaged(self.folder, problem)
+        self._check(tree, arrays)
+        return arrays
+
+    def _check(self, tree: str, arrays: dict[str, Any]) -> None:
+        if self.manifest.digests:
+            for name, digest in digests.of_arrays(arrays).items():
+                if digest != self.manifest.digests[tree][name]:
+                    raise Damaged(self.folder, f"{name} in its {tree} is not what was saved")
 
 
 def start_writing(
     folder: Path, model: ModelConfig, tokenizer: Tokenizer, trees: dict[str, Any], **details: Any
 ) -> Callable[[], None]:
-    """Save a training state in the background. Call the result to finish."""
-    folder.mkdir(parents=True, exist_ok=True)
-    wait = _orbax().start_saving(folder / "arrays", trees)
+    """Save a training state in the background, in every process. Call the result to finish."""
+    flat = {name: flatten(tree) for name, tree in trees.items()}
+    sums = {name: digests.of_arrays(arrays) for name, arrays in flat.items()}
+    wait = _orbax().start_saving(folder / "arrays", flat)
 
     def finish() -> None:
         wait()
-        _describe(folder, model, tokenizer, arrays="orbax", **details)
+        if hosts.is_first():
+            _describe(folder, model, tokenizer, sums, arrays="orbax", **details)
 
     return finish
 
@@ -98,15 +178,28 @@ def start_writing(
 def write_weights(
     folder: Path, model: ModelConfig, tokenizer: Tokenizer, tensors: Mapping[str, Tensor]
 ) -> None:
-    write_safetensors(folder / _WEIGHTS, tensors)
-    _describe(folder, model, tokenizer, arrays="safetensors")
+    sums: dict[str, int] = {}
+
+    def read(name: str, index: tuple) -> np.ndarray:
+        values = np.ascontiguousarray(tensors[name].read(index), tensors[name].dtype)
+        sums.update(digests.of_arrays({name: values}))
+        return values
+
+    noted = {name: t._replace(read=functools.partial(read, name)) for name, t in tensors.items()}
+    write_safetensors(folder / _WEIGHTS, noted)
+    _describe(folder, model, tokenizer, {"params": sums}, arrays="safetensors")
 
 
-def _describe(folder: Path, model: ModelConfig, tokenizer: Tokenizer, **details: Any) -> None:
+def _describe(
+    folder: Path, model: ModelConfig, tokenizer: Tokenizer, sums: dict[str, Any], **details: Any
+) -> None:
     """The manifest is written last, and marks the folder as whole."""
     tokenizer.save(folder / "tokenizer")
-    manifest = Manifest(model=model, eos_token=tokenizer.eos_token, **details)
-    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+    files = {name: digests.of_bytes(content) for name, content in tokenizer.files.items()}
+    sums = sums | {"tokenizer": files}
+    manifest = Manifest(model=model, eos_token=tokenizer.eos_token, digests=sums, **details)
+    values = manifest.model_dump(mode="json")
+    write_json(folder / MANIFEST, values | {"seal": digests.seal(values)})
 
 
 def _orbax() -> Any:

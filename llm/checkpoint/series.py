@@ -1,17 +1,21 @@
 """The checkpoints of a run: finding them, adding to them, and deleting the old ones."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from llm.checkpoint.folder import MANIFEST, Checkpoint
+from llm.cluster import hosts
 from llm.config import Config, Count
-from llm.files import read_json, write_json
+from llm.errors import Damaged
+from llm.files import is_remote, make_folder, read_json, remove_folder, write_json
 
 log = logging.getLogger(__name__)
+
+OUTPUTS = _ROOT, _ASIDE = "checkpoints", "set_aside"
 
 
 class CheckpointConfig(Config):
@@ -22,80 +26,128 @@ class CheckpointConfig(Config):
     """Steps that are multiples of this are kept too."""
 
 
-def checkpoints_of(run_dir: Path) -> dict[int, Checkpoint]:
-    """A finished checkpoint for each step, oldest first."""
-    return {each.manifest.step: each for each in _all_checkpoints(run_dir)}
+def survey(run_dir: Path) -> tuple[list[Checkpoint], list[Damaged]]:
+    """The finished checkpoints, oldest first, and what is wrong with those that do not open.
+
+    Users' copies are among them, so two may share a step.
+    """
+    found, damaged = [], []
+    for folder in _folders(run_dir / _ROOT):
+        try:
+            if (folder / MANIFEST).exists():
+                found.append(Checkpoint(folder))
+        except Damaged as error:
+            damaged.append(error)
+    return sorted(found, key=lambda each: (each.manifest.step, str(each.folder))), damaged
 
 
-def _all_checkpoints(run_dir: Path) -> list[Checkpoint]:
-    """With users' copies, which may share a step."""
-    found = [Checkpoint(path.parent) for path in run_dir.glob(f"checkpoints/[!.]*/{MANIFEST}")]
-    return sorted(found, key=lambda each: (each.manifest.step, each.folder))
+def _folders(root: Path) -> list[Path]:
+    return [path for path in root.glob("*") if path.is_dir() and not path.name.startswith(".")]
 
 
 class Series:
-    """Writes in the background. A checkpoint gets its name only when it is whole.
+    """Writes in the background. Every process saves its arrays, and the first does all else.
 
-    A ledger lists the folders that were written here, and only those are ever deleted.
+    A ledger lists the folders that were written here, and only those are ever deleted. On a disk,
+    a checkpoint gets its name only when it is whole. A bucket cannot rename, so there only the
+    manifest tells: it comes last and goes first.
     """
 
-    def __init__(self, run_dir: Path, config: CheckpointConfig) -> None:
-        self._run_dir, self._config = run_dir, config
-        self._root = run_dir / "checkpoints"
+    def __init__(
+        self, run_dir: Path, config: CheckpointConfig, check_lock: Callable[[], None]
+    ) -> None:
+        self._run_dir, self._config, self._check_lock = run_dir, config, check_lock
+        self._root, self._remote = run_dir / _ROOT, is_remote(run_dir)
         self._ledger = self._root / "written.json"
         self._scratch = self._root / ".unfinished"
-        self._aside = run_dir / "set_aside" / time.strftime("%Y-%m-%d_%H-%M-%S")
+        self._aside = run_dir / _ASIDE / time.strftime("%Y-%m-%d_%H-%M-%S")
         self._pool = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
-        shutil.rmtree(self._scratch, ignore_errors=True)
-        listed = read_json(self._ledger) if self._ledger.exists() else []
-        self._record({step for step in listed if self.folder(step).exists()})
-        for folder in self._root.glob("*/"):
-            if not (folder / MANIFEST).exists():
-                log.warning("%s has no %s, so it is ignored and left alone", folder, MANIFEST)
+        self._written: set[int] = set()
 
     def folder(self, step: int) -> Path:
         return self._root / f"{step:07}"
 
+    def continue_from(self, step: int) -> None:
+        """Clear away what a killed job left, and move later checkpoints out of the way."""
+        remove_folder(self._scratch)
+        try:
+            listed = set(map(int, read_json(self._ledger))) if self._ledger.exists() else set()
+        except (ValueError, TypeError):
+            log.warning("%s is damaged, so the checkpoints so far are all kept", self._ledger)
+            listed = set()
+        for each in listed:
+            if self._remote and not (self.folder(each) / MANIFEST).exists():
+                remove_folder(self.folder(each))
+        self._record({each for each in listed if self.folder(each).exists()})
+        for folder in _folders(self._root):
+            if not (folder / MANIFEST).exists():
+                log.warning("%s has no %s, so it is ignored and left alone", folder, MANIFEST)
+        for checkpoint in reversed(survey(self._run_dir)[0]):  # so that a kill leaves no gap
+            if checkpoint.manifest.step > step:
+                self.set_aside(checkpoint.folder)
+        # What is left of later steps has a damaged manifest.
+        for later in sorted(each for each in self._written if each > step):
+            self.set_aside(self.folder(later))
+
     def save(self, step: int, start_writing: Callable[[Path], Callable[[], None]]) -> None:
         self.wait()
-        finish = start_writing(self._scratch)
+        with hosts.watched(f"starting to save step {step}", hosts.SLOW):
+            hosts.from_first(lambda: self._begin(step))
+            finish = start_writing(self.folder(step) if self._remote else self._scratch)
         self._saving = self._pool.submit(self._commit, step, finish)
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving:
-            saving.result()
+            with hosts.watched("finishing a save", hosts.SLOW):
+                saving.result()
 
     def raise_if_failed(self) -> None:
         if self._saving and self._saving.done():
             self.wait()
 
-    def go_back(self, step: int) -> None:
-        """Move later checkpoints out of the way. Newest first, so that a kill leaves no gap."""
-        for checkpoint in reversed(_all_checkpoints(self._run_dir)):
-            if (later := checkpoint.manifest.step) > step:
-                self._set_aside(checkpoint.folder)
-                self._record(self._written - {later})
+    def set_aside(self, folder: Any) -> None:
+        make_folder(self._aside)
+        moved: Any = self._aside / folder.name
+        if self._remote:
+            for name in sorted(folder.fs.find(folder.path), key=lambda n: not n.endswith(MANIFEST)):
+                folder.fs.mv(name, moved.path + name.removeprefix(folder.path))
+        else:
+            folder.rename(moved)
+        log.warning("moved %s to %s", folder, moved)
+        self._record({step for step in self._written if self.folder(step) != folder})
+
+    def _begin(self, step: int) -> None:
+        self._check_lock()
+        if self.folder(step).exists():
+            self.set_aside(self.folder(step))
+        make_folder(self._scratch)
+        if self._remote:
+            self._record(self._written | {step})
 
     def _commit(self, step: int, finish: Callable[[], None]) -> None:
         finish()
-        if self.folder(step).exists():
-            self._set_aside(self.folder(step))
-        self._record(self._written | {step})
-        self._scratch.rename(self.folder(step))
+        if not hosts.is_first():
+            return
+        self._check_lock()
+        if not self._remote:
+            self._record(self._written | {step})
+            self._scratch.rename(self.folder(step))
         keep, keep_every = self._config.keep, self._config.keep_every
         for old in sorted(self._written)[:-keep] if keep else []:
             if not keep_every or old % keep_every:
-                if self.folder(old).exists():
-                    # Renamed first, so that a half-deleted one never looks whole.
-                    shutil.rmtree(self.folder(old).rename(self._scratch))
+                self._delete(self.folder(old))
                 self._record(self._written - {old})
+
+    def _delete(self, folder: Path) -> None:
+        """So that a half-deleted one never looks whole."""
+        if self._remote:
+            (folder / MANIFEST).unlink(missing_ok=True)
+            remove_folder(folder)
+        elif folder.exists():
+            remove_folder(folder.rename(self._scratch))
 
     def _record(self, written: set[int]) -> None:
         self._written = written
         write_json(self._ledger, sorted(written))
-
-    def _set_aside(self, folder: Path) -> None:
-        self._aside.mkdir(parents=True, exist_ok=True)
-        log.warning("moved %s to %s", folder, folder.rename(self._aside / folder.name))

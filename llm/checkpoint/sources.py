@@ -12,31 +12,45 @@ from llm import hub, messages
 from llm.checkpoint.folder import MANIFEST, Checkpoint, write_weights
 from llm.checkpoint.hf import exporting
 from llm.checkpoint.hf.importing import HfModel, read_config
-from llm.checkpoint.series import checkpoints_of
+from llm.checkpoint.series import survey
 from llm.checkpoint.tensors import Source, Tensor
 from llm.data.tokenizer import COMPANIONS, FILES
 from llm.errors import UserError
-from llm.files import local_path, new_folder
+from llm.files import local_path, location, new_folder
+from llm.model.config import ModelConfig
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 
 
 def open_source(source: str | os.PathLike[str]) -> Source:
     """A run folder's latest checkpoint, a checkpoint, a Hugging Face folder or a Hub model."""
-    path = hub.fetch(source, ["config.json"])
-    if (path / MANIFEST).is_file():
-        return Checkpoint(path)
-    if found := checkpoints_of(path):
-        return found[max(found)]
-    if (path / "config.json").is_file():
-        read_config(path)  # refuse before a long download
-        weights = ["model*.safetensors", "model.safetensors.index.json"]
-        return HfModel(hub.fetch(source, [*FILES, *COMPANIONS, *weights]))
+    if checkpoint := _own_checkpoint(source):
+        return checkpoint
+    architecture(source)  # refuse before a long download
+    weights = ["model*.safetensors", "model.safetensors.index.json"]
+    return HfModel(hub.fetch(source, [*FILES, *COMPANIONS, *weights]))
+
+
+def architecture(source: str | os.PathLike[str]) -> ModelConfig:
+    """Of any source, without its weights."""
+    if checkpoint := _own_checkpoint(source):
+        return checkpoint.model
+    if ((path := hub.fetch(source, ["config.json"])) / "config.json").is_file():
+        return read_config(path)[1]
     problem = "holds no finished checkpoint" if path.is_dir() else "is not a folder"
     raise UserError(
         f"{source} {problem}; name a run folder, a checkpoint, a Hugging Face folder, "
         "or a Hub model as owner/name"
     )
+
+
+def _own_checkpoint(source: str | os.PathLike[str]) -> Checkpoint | None:
+    if ((path := location(source)) / MANIFEST).is_file():
+        return Checkpoint(path)
+    found, damaged = survey(path)
+    if damaged:
+        raise UserError(f"{damaged[0]}. Name one of the run's other checkpoints")
+    return found[-1] if found else None
 
 
 def convert(

@@ -54,14 +54,16 @@ class Source(abc.ABC):
     def params(self, like: Params) -> Params:
         """Those in the abstract tree `like`, in its types. Each host reads only its own shards."""
         tensors = self.tensors()
+        return unflatten(
+            {name: sharded(tensors[name], x) for name, x in flatten(like).items()}, like
+        )
 
-        def place(name: str, x: jax.ShapeDtypeStruct) -> jax.Array:
-            def shard(index: Any) -> np.ndarray:  # a copy, so that no array leans on the file
-                return np.array(tensors[name].read(index), x.dtype, order="C")
 
-            return jax.make_array_from_callback(x.shape, x.sharding, shard)
+def sharded(tensor: Tensor, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def shard(index: Any) -> np.ndarray:  # a copy, so that no array leans on the file
+        return np.array(tensor.read(index), like.dtype, order="C")
 
-        return unflatten({name: place(name, x) for name, x in flatten(like).items()}, like)
+    return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
 
 def open_safetensors(path: Path) -> dict[str, Tensor]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import logging
+import os
 import signal
 import sys
 from typing import Annotated, Any
@@ -11,7 +13,11 @@ from typer import Argument, Option
 
 import llm
 from llm import messages
+from llm.accelerators import ACCELERATORS
+from llm.cluster import hosts, launcher
 from llm.errors import Diverged, Interrupted, UserError
+
+log = logging.getLogger(__name__)
 
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
@@ -31,25 +37,72 @@ Overrides = Annotated[
 ]
 _MODEL = "A run folder, a checkpoint, a Hugging Face folder or a Hub name."
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+FromStep = Annotated[
+    int | None, Option(help="Go back to this step's checkpoint. Later ones are set aside.")
+]
 
 
 @app.command()
 def train(
-    config: RunFile,
-    overrides: Overrides = None,
-    from_step: Annotated[
-        int | None, Option(help="Go back to this step's checkpoint. Later ones are set aside.")
-    ] = None,
-    as_json: Json = False,
+    config: RunFile, overrides: Overrides = None, from_step: FromStep = None, as_json: Json = False
 ) -> None:
     """Train a model. Run the same command again to resume."""
     try:
         result = llm.train(llm.load_config(config, overrides or ()), from_step)
     except Interrupted as stop:
-        messages.console.print(str(stop))
+        log.info("%s", stop)
         raise typer.Exit(128 + stop.signal) from None
     figures = {"checkpoint": str(result.checkpoint), **result.metrics}
-    print(json.dumps(figures) if as_json else result.checkpoint)
+    _report(figures if as_json else result.checkpoint)
+
+
+@app.command()
+def launch(
+    config: RunFile,
+    processes: Annotated[int, Option(min=1, max=256, help="They share the GPUs or the cores.")],
+    overrides: Overrides = None,
+    restarts: Annotated[
+        int, Option(min=0, max=10_000, help="How often to resume after a crash.")
+    ] = 0,
+    from_step: FromStep = None,
+    as_json: Json = False,
+) -> None:
+    """Train as several processes on this machine."""
+
+    def command(*options: str) -> list[str]:
+        options += ("--json",) * as_json
+        return [
+            sys.executable,
+            "-P",
+            "-m",
+            "llm",
+            "train",
+            *options,
+            "--",
+            config,
+            *(overrides or ()),
+        ]
+
+    # A restart goes on from the latest checkpoint, and does not go back again.
+    first = command() if from_step is None else command(f"--from-step={from_step}")
+    raise typer.Exit(launcher.launch([first] + [command()] * restarts, processes))
+
+
+@app.command()
+def plan(
+    config: Annotated[str, Argument(metavar="CONFIG", help=f"A run file. Or: {_MODEL}")],
+    overrides: Overrides = None,
+    hardware: Annotated[str, Option(help=", ".join(ACCELERATORS))] = "h100",
+    devices: Annotated[int, Option(help="GPUs or TPU chips in all.")] = 8,
+    check: Annotated[bool, Option("--compile", help="Compile the winner for H100s.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Estimate memory and cost, and rank the meshes, without the hardware."""
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU here may be in use, or have no driver
+    from llm.cli import plan_report
+
+    figures = llm.plan(config, hardware, devices, overrides or (), compile=check)
+    (_report if as_json else plan_report.show)(figures)
 
 
 @app.command()
@@ -76,10 +129,15 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="A token that ends the text.")] = None,
     seed: Annotated[int | None, Option(help="Random if left out.")] = None,
     dtype: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
+    mesh: Annotated[
+        list[str] | None, Option(metavar="AXIS=SIZE", help="Such as tensor=4. Repeat it for more.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a trained model."""
-    loaded = llm.load(model, dtype=dtype)
+    from llm.sharding import MeshConfig
+
+    loaded = llm.load(model, dtype, MeshConfig.overridden({}, mesh, "--mesh") if mesh else None)
     results = loaded.generate(
         prompt,
         max_new_tokens=max_new_tokens,
@@ -92,14 +150,12 @@ def generate(
     rate = results.decode_tokens_per_second
     if as_json:
         outputs = [dataclasses.asdict(result) for result in results]
-        print(
-            json.dumps({"outputs": outputs, "decode_tokens_per_second": rate, "seed": results.seed})
-        )
+        _report({"outputs": outputs, "decode_tokens_per_second": rate, "seed": results.seed})
     else:
         starts = prompt if loaded.config.type == "decoder" else [""] * len(prompt)
         texts = (start + result.text for start, result in zip(starts, results, strict=True))
-        print(*texts, sep="\n\n---\n\n")
-        messages.console.print(f"{rate:,.0f} tokens/s, seed {results.seed}")
+        _report("\n\n---\n\n".join(texts))
+        log.info("%s tokens/s, seed %d", f"{rate:,.0f}", results.seed)
 
 
 @data.command()
@@ -115,7 +171,7 @@ def prepare(config: RunFile, overrides: Overrides = None, as_json: Json = False)
         if s
     ]
     line = "{split}: {documents:,} documents, {tokens:,} tokens in {store}"
-    print(json.dumps({"stores": rows}) if as_json else "\n".join(map(line.format_map, rows)))
+    _report({"stores": rows} if as_json else "\n".join(map(line.format_map, rows)))
 
 
 @tokenizer.command("train")
@@ -136,15 +192,28 @@ def train_tokenizer(
     trained = TokenizerConfig.parse({"vocab_size": vocab_size}).build(corpus.files(corpus.train))
     write_atomically(destination, trained.content)
     figures = {"path": output, "vocab_size": trained.vocab_size}
-    print(json.dumps(figures) if as_json else f"{output}: {trained.vocab_size:,} tokens")
+    _report(figures if as_json else f"{output}: {trained.vocab_size:,} tokens")
+
+
+def _report(result: object) -> None:
+    """Once for a job of several processes. Figures are printed as JSON."""
+    if hosts.is_first():
+        print(json.dumps(result) if isinstance(result, dict) else result)
+
+
+def _stop(number: int, _: object) -> None:
+    hosts.abandon(128 + number, f"it was sent {signal.Signals(number).name}")
+    sys.exit(128 + number)  # as an exception, so that unfinished files are cleared away
 
 
 def main(arguments: list[str] | None = None) -> None:
     messages.show()
-    # As an exception, so that unfinished files are cleared away.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
     try:
         app(arguments, prog_name="ropewalk")
     except (UserError, Diverged, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, Diverged) else 2)
+        status = 1 if isinstance(error, Diverged) else 2
+        hosts.abandon(status, str(error))
+        sys.exit(status)

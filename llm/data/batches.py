@@ -43,22 +43,28 @@ def packed_row(store: TokenStore, length: int, row: int, turn: int = 0) -> Batch
 
 
 def training_batches(
-    mixture: Sequence[tuple[Rows, float]], batch_size: int, seed: int, noisy: bool = False
+    mixture: Sequence[tuple[Rows, float]],
+    batch_size: int,
+    seed: int,
+    noisy: bool = False,
+    own_rows: Sequence[int] | None = None,
 ) -> grain.MapDataset[Batch]:
     """Endless. Each source supplies its weight's share of the rows, in epochs of its own."""
     sources = [_epochs(rows, [seed, n], noisy) for n, (rows, _) in enumerate(mixture)]
     mixed = grain.MapDataset.mix(sources, [weight for _, weight in mixture])
-    return mixed.batch(batch_size, drop_remainder=True, batch_fn=_stack)
+    return _batched(mixed, batch_size, own_rows)
 
 
-def validation_batches(rows: Rows, batch_size: int, limit: int | None) -> grain.MapDataset[Batch]:
+def validation_batches(
+    rows: Rows, batch_size: int, limit: int | None, own_rows: Sequence[int] | None = None
+) -> grain.MapDataset[Batch]:
     """All rows, or `limit` batches of rows spread evenly. Padding fills the last batch."""
     count = min(rows.count, batch_size * (limit or sys.maxsize))
     chosen = grain.MapDataset.range(count + -count % batch_size).map(
         lambda n: n * rows.count // count
     )
     read = chosen.map(lambda row: rows.read(row, 0, np.random.default_rng(row)))
-    return read.batch(batch_size, batch_fn=_stack)
+    return _batched(read, batch_size, own_rows)
 
 
 def prefetched(batches: grain.MapDataset) -> grain.DatasetIterator:
@@ -86,5 +92,13 @@ def _epochs(rows: Rows, seed: list[int], noisy: bool) -> grain.MapDataset[Batch]
     return grain.MapDataset.range(rows.count).shuffle(draw(0) >> 32).repeat().map_with_index(read)
 
 
-def _stack(rows: Sequence[Batch]) -> Batch:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
+def _batched(
+    rows: grain.MapDataset[Batch], size: int, own_rows: Sequence[int] | None
+) -> grain.MapDataset[Batch]:
+    """Only `own_rows` of each batch are read."""
+
+    def batch(number: int) -> Batch:
+        read = [rows[number * size + row] for row in own_rows or range(size)]
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *read)
+
+    return grain.MapDataset.range(len(rows) // size).map(batch)

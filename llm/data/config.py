@@ -71,6 +71,10 @@ class TokenizerConfig(Config):
             raise ValueError("give either path (with eos_token, if needed) or vocab_size")
         return self
 
+    @property
+    def wanted_size(self) -> int:
+        return self.vocab_size or 8192
+
     def build(self, files: list[File], special_tokens: tuple[str, ...] = ()) -> Tokenizer:
         if self.path:
             tokenizer = load_tokenizer(self.path, self.eos_token)
@@ -79,7 +83,7 @@ class TokenizerConfig(Config):
             return tokenizer
         if arrays := [file.path for file in files if file.holds_tokens]:
             raise UserError(f"{arrays[0]} holds ids; set `tokenizer` to the one that made them")
-        return train_tokenizer(files, self.vocab_size or 8192, special_tokens)
+        return train_tokenizer(files, self.wanted_size, special_tokens)
 
 
 TokenizerOrPath = Annotated[TokenizerConfig, _PathAlone]

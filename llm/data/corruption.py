@@ -21,7 +21,7 @@ def masked_rows(store: TokenStore, length: int, tokenizer: Tokenizer, rate: floa
     if tokenizer.mask_token is None:
         raise UserError("masked_lm needs a tokenizer with [MASK] or <mask>; have one trained")
     plain, mask = packed_rows(store, length), tokenizer.id_of(tokenizer.mask_token)
-    slots, vocabulary = math.ceil(rate * length), np.asarray(tokenizer.ids)
+    slots, vocabulary = masked_slots(length, rate), np.asarray(tokenizer.ids)
 
     def read(row: int, turn: int, random: np.random.Generator) -> Batch:
         tokens = plain.read(row, turn, random).tokens
@@ -41,9 +41,20 @@ def masked_rows(store: TokenStore, length: int, tokenizer: Tokenizer, rate: floa
     return Rows(plain.count, read)
 
 
+def masked_slots(length: int, rate: float) -> int:
+    return math.ceil(rate * length)
+
+
 class Spans(NamedTuple):
     rate: float
     mean_length: float
+
+    def room(self, length: int, documents: float) -> int:
+        """For the targets of a row with so many documents on average, each of which costs a few."""
+        room = math.ceil(
+            length * self.rate * (1 + 1 / self.mean_length) + 3 * (2 + 1.5 * documents)
+        )
+        return min(length, room + -room % 8)
 
     def cut(
         self, ids: list[int], sentinels: list[int], random: np.random.Generator
@@ -76,10 +87,8 @@ def span_rows(
         raise UserError(f"span corruption needs a tokenizer with {SENTINELS[0]}; have one trained")
     _check_length(length)
     plain = packed_rows(store, length - len(tokenizer.frame))
-    # Each document costs a few targets of its own. Those that then find no room are left out.
-    documents = 2 + 1.5 * length * len(store.starts) / store.tokens
-    room = math.ceil(length * spans.rate * (1 + 1 / spans.mean_length) + 3 * documents)
-    lengths = length, min(length, room + -room % 8)
+    # Documents that find no room for their targets are left out.
+    lengths = length, spans.room(length, length * len(store.starts) / store.tokens)
 
     def read(row: int, turn: int, random: np.random.Generator) -> Batch:
         tokens = plain.read(row, turn, random).tokens

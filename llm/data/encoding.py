@@ -1,8 +1,9 @@
 """Turns files into one stream of token ids, in parallel and in bounded memory."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -21,24 +22,30 @@ class Chunk(NamedTuple):
     """The indices in `ids` at which documents start."""
 
 
-def encode_files(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[Chunk]:
-    for holds_tokens, group in itertools.groupby(files, lambda file: file.holds_tokens):
-        if holds_tokens:
-            for file in group:
-                yield from _array_chunks(file, tokenizer)
-        else:
-            yield from _text_chunks(itertools.chain.from_iterable(map(pieces, group)), tokenizer)
-
-
-def _text_chunks(stream: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[Chunk]:
+def encode_files(
+    files: Sequence[File], tokenizer: Tokenizer, seat: int = 0, team: int = 1
+) -> Iterator[Chunk]:
+    """Chunk `seat` and every `team`-th after it. The others are read, but not tokenized."""
     # The tokenizer has its own threads. Two calls at once keep them busy while Python reads.
     with ThreadPoolExecutor(2) as pool:
         running: collections.deque[Future[Chunk]] = collections.deque()
-        for group in _groups(stream):
-            running.append(pool.submit(_encode, group, tokenizer))
+        for task in itertools.islice(_tasks(files, tokenizer), seat, None, team):
+            running.append(pool.submit(task))
             if len(running) > 2:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
+
+
+def _tasks(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[Callable[[], Chunk]]:
+    for holds_tokens, alike in itertools.groupby(files, lambda file: file.holds_tokens):
+        if holds_tokens:
+            for file in alike:
+                array = token_array(file, tokenizer.vocab_size)
+                for offset in range(0, array.size, CHUNK_LENGTH):
+                    yield functools.partial(_array_chunk, file, array, offset, tokenizer)
+        else:
+            for group in _groups(itertools.chain.from_iterable(map(pieces, alike))):
+                yield functools.partial(_encode, group, tokenizer)
 
 
 def _groups(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -82,19 +89,14 @@ def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
     return Chunk(np.array(ids, np.int64), np.array(starts, np.int64))
 
 
-def _array_chunks(file: File, tokenizer: Tokenizer) -> Iterator[Chunk]:
+def _array_chunk(file: File, array: np.ndarray, offset: int, tokenizer: Tokenizer) -> Chunk:
     """A document starts with each row, and after each end token."""
-    array = token_array(file, tokenizer.vocab_size)
-    after_end = False
-    for offset in range(0, array.size, CHUNK_LENGTH):
-        ids = np.asarray(array.flat[offset : offset + CHUNK_LENGTH])
-        if len(wrong := np.flatnonzero((ids < 0) | (ids >= tokenizer.vocab_size))):
-            raise UserError(
-                f"{file.path}: id {ids[wrong[0]]} at index {offset + wrong[0]} is not among the "
-                f"tokenizer's {tokenizer.vocab_size}; check the tokenizer and token_dtype"
-            )
-        ends = ids == tokenizer.eos_id
-        starts = np.append(after_end, ends[:-1])
-        starts[-offset % array.shape[-1] :: array.shape[-1]] = True
-        after_end = ends[-1]
-        yield Chunk(ids, np.flatnonzero(starts))
+    ids = np.asarray(array.flat[offset : offset + CHUNK_LENGTH])
+    if len(wrong := np.flatnonzero((ids < 0) | (ids >= tokenizer.vocab_size))):
+        raise UserError(
+            f"{file.path}: id {ids[wrong[0]]} at index {offset + wrong[0]} is not among the "
+            f"tokenizer's {tokenizer.vocab_size}; check the tokenizer and token_dtype"
+        )
+    starts = np.append(array.flat[offset - 1], ids[:-1]) == tokenizer.eos_id
+    starts[-offset % array.shape[-1] :: array.shape[-1]] = True
+    return Chunk(ids, np.flatnonzero(starts))

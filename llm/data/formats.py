@@ -24,11 +24,11 @@ _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 type Record = tuple[str, list[Any]]
 """The place to name in an error, and the values of the wanted fields."""
 
-DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path: _arrow().input_stream(str(path), compression="zstd"),
+    ".zst": lambda file: _arrow().input_stream(file, compression="zstd"),
 }
 
 
@@ -61,10 +61,13 @@ def naming(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: cannot be read: {error}") from None
 
 
-def open_text(path: Path) -> IO[str]:
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
     """Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
-    raw = DECOMPRESSORS.get(path.suffix.lower(), lambda path: path.open("rb"))(path)
-    return io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape")
+    with path.open("rb") as file:
+        raw = DECOMPRESSORS.get(path.suffix.lower(), lambda file: file)(file)
+        with io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape") as text:
+            yield text
 
 
 def check_utf8(text: str, path: Path, line: int) -> None:
@@ -151,7 +154,10 @@ def _unescaped(cell: str) -> str:
 def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
     arrow = _arrow()
     try:
-        with arrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as table:
+        with (
+            path.open("rb") as file,
+            arrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table,
+        ):
             names = [_field(table.schema_arrow.names, field, str(path)) for field in fields]
             batches = table.iter_batches(batch_size=256, columns=names, use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)

@@ -16,8 +16,6 @@ from llm.tokens import Batch, Tokens
 
 log = logging.getLogger(__name__)
 
-_MOST_LABELS_IN_A_ROW = 64
-
 
 def pair_rows(
     store: TokenStore, lengths: tuple[int, int], tokenizer: Tokenizer, start_id: int
@@ -46,7 +44,7 @@ def labelled_rows(store: TokenStore, length: int) -> Rows:
     sizes = store.document_lengths().reshape(-1, 2)
     if long := np.count_nonzero(sizes[:, 0] > length):
         log.warning("cut %d of %d texts to %d tokens", long, len(sizes), length)
-    slots = min(length, _MOST_LABELS_IN_A_ROW)
+    slots = label_slots(length)
     rows = _pack(np.arange(len(sizes)), sizes.clip(max=length), (length, slots))
 
     def read(row: int, *_: object) -> Batch:
@@ -59,6 +57,10 @@ def labelled_rows(store: TokenStore, length: int) -> Rows:
         return Batch(tokens, labels.ids, np.float32(labels.segments != 0), picks=picks)
 
     return Rows(len(rows), read)
+
+
+def label_slots(length: int) -> int:
+    return min(length, 64)
 
 
 def truncated(ids: list[int], length: int | None) -> list[int]:

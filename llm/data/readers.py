@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pydantic
 
+from llm.buckets import local_file
 from llm.config import Config
 from llm.data.formats import (
     DECOMPRESSORS,
@@ -22,7 +23,7 @@ from llm.data.formats import (
     records,
 )
 from llm.errors import UserError
-from llm.files import local_path
+from llm.files import is_remote, location
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,9 @@ class Piece(NamedTuple):
 
 def find(pattern: str) -> list[Path]:
     """The files at a path, below a folder or matching a glob, sorted. Hidden ones are left out."""
-    path = local_path(pattern)
+    path = location(pattern)
+    if is_remote(path):
+        return _find_in_bucket(path)
     matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
     found = set()
     for match in matches:
@@ -82,6 +85,21 @@ def find(pattern: str) -> list[Path]:
         problem = "this folder has no files" if path.is_dir() else "no such file"
         raise UserError(f"{pattern}: {problem} (relative paths start at {Path.cwd()})")
     return files
+
+
+def _find_in_bucket(path: Any) -> list[Path]:
+    matches = [path.path] if path.exists() else path.fs.glob(path.path)
+    names = {name for match in matches for name in path.fs.find(match)}
+    given = set(path.path.split("/"))
+    shown = [
+        name
+        for name in sorted(names, key=lambda name: name.split("/"))
+        if not name.endswith("/")  # stands for a folder
+        and not any(part.startswith(".") for part in set(name.split("/")) - given)
+    ]
+    if not shown:
+        raise UserError(f"{path}: no such file")
+    return [location(f"{path.protocol}://{name}") for name in shown]
 
 
 def pieces(file: File) -> Iterator[Piece]:
@@ -117,9 +135,10 @@ def token_array(file: File, vocab_size: int) -> np.ndarray:
     if path.suffix.lower() in DECOMPRESSORS:
         raise UserError(f"{path}: decompress token arrays first")
     with naming(path):
+        local = local_file(path)
         if format_of(path) == ".npy":
             try:
-                array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
+                array: np.ndarray = np.lib.format.open_memmap(local, mode="r")
             except ValueError as error:
                 raise UserError(f"{path}: not a plain NumPy array of ids: {error}") from None
             if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
@@ -131,7 +150,7 @@ def token_array(file: File, vocab_size: int) -> np.ndarray:
         size = path.stat().st_size
         if size % dtype.itemsize:
             raise UserError(f"{path}: {size} bytes are no array of {dtype}; set token_dtype")
-        array = np.memmap(path, dtype, "r") if size else np.zeros(0, dtype)
+        array = np.memmap(local, dtype, "r") if size else np.zeros(0, dtype)
     if len(array) >= 16 and not array[1:4096:2].any():
         raise UserError(f"{path}: every second id is 0, so they are not {dtype}; set token_dtype")
     return array

@@ -9,19 +9,27 @@ import contextlib
 import hashlib
 import json
 import logging
-import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
-from llm.data.encoding import Chunk, encode_files
+from llm import buckets
+from llm.cluster import hosts
+from llm.data.encoding import Chunk
 from llm.data.readers import File
+from llm.data.teamwork import encode_together
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.files import cache_folder, local_path, read_json, write_json
+from llm.files import (
+    cache_folder,
+    make_folder,
+    read_json,
+    remove_folder,
+    stamp,
+    write_json,
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +42,7 @@ class TokenStore:
         index = read_json(folder / "index.json")
         if index["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a later release; upgrade Ropewalk")
-        self.folder = folder
+        self.folder, folder = folder, buckets.local_copy(folder, ["*.bin"])
         self.inputs: str = index["inputs"]
         self.digest: str = index["digest"]
         """Of the tokens and the documents' bounds, whatever files they came from."""
@@ -66,30 +74,57 @@ class TokenStore:
         return np.diff(self.starts, append=self.tokens)
 
 
-def open_store(files: Sequence[File], tokenizer: Tokenizer, cache: str | None = None) -> TokenStore:
-    """The store of these files, built first if it is missing, damaged or out of date."""
-    root = local_path(cache) if cache else cache_folder("stores")
-    folder = root / cache_key(files, tokenizer.fingerprint)
-    inputs = cache_key(files, stamps(files))
-    root.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            if (store := TokenStore(folder)).inputs == inputs:
-                return store
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        try:
-            log.info("tokenizing %s", _describe(files))
-            index = _write(partial, encode_files(files, tokenizer), tokenizer.vocab_size)
+def open_store(files: Sequence[File], tokenizer: Tokenizer, root: Path | None = None) -> TokenStore:
+    """The store of these files, built first if it is missing, damaged or out of date.
+
+    Every process of a job calls this, with a `root` that they share.
+    """
+    root = root or cache_folder("stores")
+    name, inputs = hosts.from_first(
+        lambda: (cache_key(files, tokenizer.fingerprint), cache_key(files, stamps(files)))
+    )
+    folder = root / name
+    with contextlib.ExitStack() as stack:
+        if hosts.is_first():
+            make_folder(root)
+            stack.enter_context(buckets.locked(folder.with_suffix(".lock"), wait=True))
+        if not hosts.from_first(lambda: _is_current(folder, inputs)):
+            _build(folder, files, tokenizer, inputs)
+        store = TokenStore(folder)
+        hosts.barrier()
+        return store
+
+
+def _is_current(folder: Path, inputs: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return read_json(folder / "index.json")["inputs"] == inputs and bool(TokenStore(folder))
+    return False
+
+
+def _build(folder: Path, files: Sequence[File], tokenizer: Tokenizer, inputs: str) -> None:
+    """The index comes last, and marks the store as whole."""
+    parts = folder / "parts"
+
+    def clear() -> None:
+        (folder / "index.json").unlink(missing_ok=True)
+        remove_folder(folder)
+        make_folder(parts)
+
+    log.info("tokenizing %s", _describe(files))
+    hosts.from_first(clear)
+    try:
+        chunks = encode_together(files, tokenizer, parts)
+        if hosts.is_first():
+            index = _write(folder, chunks, tokenizer.vocab_size)
             if index["tokens"] == index["documents"]:  # a document's first token is no target
                 raise UserError(f"{_describe(files)}: there is no text to learn from")
-            write_json(partial / "index.json", index | {"inputs": inputs})
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        return TokenStore(folder)
+            remove_folder(parts)
+            write_json(folder / "index.json", index | {"inputs": inputs})
+    except BaseException:
+        if hosts.is_first():
+            remove_folder(folder)
+        raise
+    hosts.barrier()
 
 
 def cache_key(files: Sequence[File], *details: Any) -> str:
@@ -97,27 +132,28 @@ def cache_key(files: Sequence[File], *details: Any) -> str:
     return hashlib.sha256(json.dumps([named, details]).encode()).hexdigest()[:24]
 
 
-def stamps(files: Sequence[File]) -> list[tuple[int, int, int]]:
-    """Changes whenever a file does. The change time catches edits that restore the other two."""
-    return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in (f.path.stat() for f in files)]
+def stamps(files: Sequence[File]) -> list[Any]:
+    return [stamp(file.path) for file in files]
 
 
 def _write(folder: Path, chunks: Iterable[Chunk], vocab_size: int) -> dict[str, Any]:
     dtype = "<u2" if vocab_size <= 1 << 16 else "<u4"
     ids_digest, starts_digest = hashlib.sha256(), hashlib.sha256()
     tokens = documents = 0
-    with (folder / "starts.bin").open("wb") as starts_file:
+    with (folder / "starts.bin").open("wb") as starts_file, contextlib.ExitStack() as open_shard:
         for chunk in chunks:
             ids, starts = chunk.ids.astype(dtype), (chunk.starts + tokens).astype("<i8")
             ids_digest.update(ids)
             starts_digest.update(starts)
-            starts_file.write(starts)
+            starts_file.write(starts.tobytes())
             documents += len(starts)
             while len(ids):
                 shard, used = divmod(tokens, SHARD_TOKENS)
                 part, ids = np.split(ids, [SHARD_TOKENS - used])
-                with _shard_file(folder, shard).open("ab") as file:
-                    file.write(part)
+                if not used:
+                    open_shard.close()
+                    file = open_shard.enter_context(_shard_file(folder, shard).open("wb"))
+                file.write(part.tobytes())
                 tokens += len(part)
     return {
         "format_version": FORMAT_VERSION,

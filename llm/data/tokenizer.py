@@ -94,9 +94,12 @@ class Tokenizer(abc.ABC):
     def settings(self, name: str) -> dict[str, Any]:
         return json.loads(self.companions.get(name, "{}"))
 
+    @property
+    def files(self) -> dict[str, bytes]:
+        return self.companions | ({self.file_name: self.content} if self.content else {})
+
     def save(self, folder: Path) -> None:
-        own = {self.file_name: self.content} if self.content else {}
-        for name, content in (self.companions | own).items():
+        for name, content in self.files.items():
             write_atomically(folder / name, content)
 
     @property

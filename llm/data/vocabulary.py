@@ -10,6 +10,7 @@ import numpy as np
 import sentencepiece
 
 from llm import hardware
+from llm.cluster import hosts
 from llm.data.readers import File, pieces
 from llm.data.store import cache_key, stamps
 from llm.data.tokenizer import SentencePiece
@@ -30,10 +31,17 @@ def train_tokenizer(
     """BPE with byte fallback and no normalisation. A small corpus may give fewer tokens."""
     if (free := vocab_size - _RESERVED - len(special_tokens)) < 32:
         raise UserError(f"tokenizer.vocab_size must be at least {vocab_size - free + 32} here")
+    text = hosts.from_first(lambda: _trained(files, vocab_size, special_tokens, free).hex())
+    return SentencePiece(bytes.fromhex(text))
+
+
+def _trained(
+    files: Sequence[File], vocab_size: int, special_tokens: Sequence[str], free: int
+) -> bytes:
     key = cache_key(files, stamps(files), vocab_size, special_tokens)
     cached = cache_folder("tokenizers") / f"{key}.model"
     if cached.exists():
-        return SentencePiece(cached.read_bytes())
+        return cached.read_bytes()
     sentences = _sample(files)
     if not sentences:
         raise UserError("there is no text to train a tokenizer on; check the training files")
@@ -58,7 +66,7 @@ def train_tokenizer(
         minloglevel=2,
     )
     write_atomically(cached, model.getvalue())
-    return SentencePiece(model.getvalue())
+    return model.getvalue()
 
 
 def _sample(files: Sequence[File]) -> list[str]:

@@ -11,6 +11,7 @@ from llm.ops.positions import Buckets, Position
 from llm.ops.rope import Rope
 
 type DType = Literal["auto", "float32", "bfloat16"]
+Remat = Literal["none", "matmuls", "full"]
 Size = Annotated[int, pydantic.Field(ge=0, lt=2**31)]  # 0 stands for "left out"
 
 
@@ -163,4 +164,4 @@ class Execution(Config):
     dtype: Literal["float32", "bfloat16"] = "float32"
     attention: Backend = "auto"
     scan: bool = False
-    remat: Literal["none", "matmuls", "full"] = "none"
+    remat: Remat = "none"

@@ -8,10 +8,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from llm.model.config import ModelConfig
 from llm.model.weights import INIT_STD, Weight
-from llm.ops.matmul import matmul, terms
+from llm.ops.matmul import PRODUCT, matmul, terms
 from llm.sharding import axes_of, gathered, on_each_shard, place
-
-PRODUCT = "product"  # the name by which rematerialisation keeps a `Linear`'s output
 
 
 def residual_std(config: ModelConfig) -> float:
@@ -25,7 +23,9 @@ def look_up(table: Array, ids: Array) -> Array:
 
     def own_rows(table: Array, ids: Array) -> Array:
         first = jax.lax.axis_index(split) * len(table) if split else 0
-        return table.at[ids - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)[None]
+        return table.at[ids - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)[
+            None
+        ]
 
     return on_each_shard(own_rows, ["V", "BT"], "VBT")(table, ids).sum(0)
 

@@ -11,13 +11,15 @@ from jax import Array
 from llm.model.attention import View
 from llm.model.block import Block, Context, Trace
 from llm.model.config import Execution, ModelConfig
-from llm.model.layers import PRODUCT, Norm, look_up
+from llm.model.layers import Norm, look_up
 from llm.model.weights import Weight
 from llm.ops.attention import ring
+from llm.ops.attention.blockwise import ATTENDED
 from llm.ops.attention.mask import Mask
 from llm.ops.dropout import dropout
 from llm.ops.experts import Routing
 from llm.ops.kv_cache import Cache
+from llm.ops.matmul import PRODUCT
 from llm.ops.positions import (
     Alibi,
     Buckets,
@@ -31,7 +33,7 @@ from llm.ops.rope import Rope
 from llm.sharding import axes_of, gathered, on_each_shard
 from llm.tokens import Tokens
 
-_KEPT_BY_REMAT = {"matmuls": jax.checkpoint_policies.save_only_these_names(PRODUCT), "full": None}
+_KEPT_BY_REMAT = {"none": (PRODUCT, ATTENDED), "matmuls": (PRODUCT,), "full": ()}
 
 
 class Stack(nn.Module):
@@ -119,9 +121,11 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def _block(self, i: int, **placement: Any) -> Block:
-        block = Block
-        if self.execution.remat != "none" and not self.is_initializing():
-            block = nn.remat(Block, policy=_KEPT_BY_REMAT[self.execution.remat])
+        block, remat = Block, self.execution.remat
+        # A scan would store the float32 values between the products, which XLA otherwise fuses.
+        if (remat != "none" or self.execution.scan) and not self.is_initializing():
+            policy = jax.checkpoint_policies.save_only_these_names(*_KEPT_BY_REMAT[remat])
+            block = nn.remat(Block, policy=policy)
         return block(self.config, self.execution, *self._kind(i), **placement)
 
     @nn.nowrap

@@ -18,8 +18,8 @@ from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.model.transformer import Transformer
 from llm.model.weights import Params
-from llm.ops.cross_entropy import cross_entropy
-from llm.tokens import Batch
+from llm.ops.cross_entropy import ACCELERATOR_CHUNK, CPU_CHUNK, cross_entropy
+from llm.tokens import Batch, RowShape
 
 _Rate = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
@@ -48,10 +48,9 @@ class _Supervised(Config):
     def adapt(self, model: ModelConfig) -> ModelConfig:
         """The model with the head that this objective trains."""
         if model.type != self.model_type:
-            others = [k.model_fields["type"].default for k in _KINDS if k.model_type == model.type]
             raise UserError(
                 f"objective {dict(self)['type']} trains a model of type {self.model_type}; "
-                f"for this {model.type}, use {' or '.join(others)}"
+                f"for this {model.type}, use {' or '.join(_objectives_for(model))}"
             )
         if model.head in ("classes", "none"):
             return model.replace(head="transformed_tokens", labels=())
@@ -62,6 +61,10 @@ class _Supervised(Config):
     ) -> Rows:
         return packed_rows(store, length)
 
+    def row_shape(self, length: int) -> RowShape:
+        """Of those rows, as far as it is known without the data."""
+        return RowShape(length, length)
+
     def __call__(self, model: Transformer, params: Params, batch: Batch) -> Sums:
         output = model.run(params, batch.tokens, source=batch.source, picks=batch.picks)
         losses = cross_entropy(
@@ -70,8 +73,7 @@ class _Supervised(Config):
             batch.targets,
             batch.weights,
             z_loss=self.z_loss,
-            # Each chunk reads and writes the table's gradient, which its products must outweigh.
-            chunk=512 if hardware.on_cpu() else 4096,
+            chunk=CPU_CHUNK if hardware.on_cpu() else ACCELERATOR_CHUNK,
         )
         total, metrics = losses.total, {"loss": losses.nats, "accuracy": losses.correct}
         if self.z_loss:
@@ -103,6 +105,9 @@ class MaskedLanguageModel(_Supervised):
     ) -> Rows:
         return corruption.masked_rows(store, length, tokenizer, self.mask_rate)
 
+    def row_shape(self, length: int) -> RowShape:
+        return RowShape(length, corruption.masked_slots(length, self.mask_rate))
+
 
 class SpanCorruption(_Supervised):
     type: Literal["span_corruption"] = "span_corruption"
@@ -114,8 +119,15 @@ class SpanCorruption(_Supervised):
     def rows(
         self, store: TokenStore, length: int, tokenizer: Tokenizer, model: ModelConfig
     ) -> Rows:
-        spans = corruption.Spans(self.mask_rate, self.mean_span)
-        return corruption.span_rows(store, length, tokenizer, spans, model.start_id)
+        return corruption.span_rows(store, length, tokenizer, self._spans, model.start_id)
+
+    def row_shape(self, length: int) -> RowShape:
+        room = self._spans.room(length, documents=1)
+        return RowShape(room, room, length)
+
+    @property
+    def _spans(self) -> corruption.Spans:
+        return corruption.Spans(self.mask_rate, self.mean_span)
 
 
 class SequenceToSequence(_Supervised):
@@ -133,9 +145,11 @@ class SequenceToSequence(_Supervised):
     def rows(
         self, store: TokenStore, length: int, tokenizer: Tokenizer, model: ModelConfig
     ) -> Rows:
-        return pairs.pair_rows(
-            store, (length, self.target_len or length), tokenizer, model.start_id
-        )
+        lengths = length, self.row_shape(length).targets
+        return pairs.pair_rows(store, lengths, tokenizer, model.start_id)
+
+    def row_shape(self, length: int) -> RowShape:
+        return RowShape(self.target_len or length, self.target_len or length, length)
 
 
 class Classification(_Supervised):
@@ -158,6 +172,9 @@ class Classification(_Supervised):
     ) -> Rows:
         return pairs.labelled_rows(store, length)
 
+    def row_shape(self, length: int) -> RowShape:
+        return RowShape(length, pairs.label_slots(length))
+
 
 _KINDS = (LanguageModel, MaskedLanguageModel, SpanCorruption, SequenceToSequence, Classification)
 Objective = Annotated[
@@ -165,3 +182,11 @@ Objective = Annotated[
     pydantic.Field(discriminator="type"),
     default_type("language_model"),
 ]
+
+
+def default_objective(model: ModelConfig) -> str:
+    return _objectives_for(model)[0]
+
+
+def _objectives_for(model: ModelConfig) -> list[str]:
+    return [kind.model_fields["type"].default for kind in _KINDS if kind.model_type == model.type]

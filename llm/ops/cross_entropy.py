@@ -16,6 +16,9 @@ from llm.ops.attention.scoring import soft_cap
 from llm.ops.matmul import dot, project
 from llm.sharding import Axes, axes_of, on_each_shard, place, spec_of
 
+# Each chunk reads and writes the table's gradient, which its products must outweigh.
+CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from llm.ops.experts import Choice
 from llm.ops.grouped import grouped_matmul
+from llm.ops.matmul import PRODUCT
 from llm.sharding import AXES, WEIGHT_RULES, Axes, axes_of, on_each_shard, shards, spec
 
 ROUND_SHARE = 1.25
@@ -56,7 +58,7 @@ def _experts(
     back, sizes = jnp.argsort(order), jnp.bincount(numbers, length=len(weights["down"]))
     rows = _permuted(rows, order, back)
     products = {
-        name: grouped_matmul("RD,FD->RF", rows, weight, sizes)
+        name: checkpoint_name(grouped_matmul("RD,FD->RF", rows, weight, sizes), PRODUCT)
         for name, weight in weights.items()
         if name != "down"
     }
@@ -93,7 +95,7 @@ def _exchange(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sum_of_rounds(one_round: Callable, rounds: Array, routes: Any, operands: tuple) -> Array:
-    """JAX cannot differentiate a loop of unknown length, so the backward pass repeats each round."""
+    """JAX cannot differentiate a loop of unknown length, so each round is repeated for it."""
     zeros = jnp.zeros(operands[0].shape)
     return jax.lax.fori_loop(0, rounds, lambda n, y: y + one_round(n, routes, operands), zeros)
 

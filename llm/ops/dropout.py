@@ -11,11 +11,11 @@ def dropout(
     if not rate or noise is None:
         return x
     places = jnp.uint32(site) * x.shape[-1] + jnp.arange(x.shape[-1], dtype=jnp.uint32)
-    kept = _scramble(noise[..., None] + _scramble(places)) >= jnp.uint32(int(rate * 2**32))
+    kept = scramble(noise[..., None] + scramble(places)) >= jnp.uint32(int(rate * 2**32))
     return jnp.where(kept, x / (1 - rate), 0)
 
 
-def _scramble(x: Array) -> Array:
+def scramble(x: Array) -> Array:
     """MurmurHash3's finaliser. It fuses into its neighbours, where `jax.random` costs a pass."""
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)

@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 from llm import hardware
 from llm.sharding import if_sharded, place, spec, spec_of
 
+PRODUCT = "product"  # the name by which rematerialisation keeps one
+
 
 def terms(equation: str) -> list[str]:
     """The dimensions of the two operands and of the result."""

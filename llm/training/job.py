@@ -3,35 +3,34 @@
 import dataclasses
 import functools
 import logging
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grain
-import jax
 
 from llm import hardware
 from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.sources import open_source
 from llm.checkpoint.tensors import Source
+from llm.cluster import hosts
 from llm.data.batches import training_batches, validation_batches
 from llm.data.readers import File
 from llm.data.store import TokenStore, open_store
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.files import local_path
+from llm.files import cache_folder, location
 from llm.model.config import ModelConfig
 from llm.model.transformer import layout_of
 from llm.model.weights import initialise
 from llm.tokens import Batch
-from llm.training import resume
+from llm.training import resume, run_folder
 from llm.training.config import RunConfig
 from llm.training.execution import Plan, plan
+from llm.training.feeding import Share
 from llm.training.step import State
 
 log = logging.getLogger(__name__)
-
-_OUTPUTS: tuple[str, ...] = ("checkpoints", "set_aside", "tensorboard", "profile", "loss.png")
-_OUTPUTS += ("metrics.jsonl", "metrics.discarded.jsonl")
 
 
 class Corpus(NamedTuple):
@@ -45,6 +44,7 @@ class Job:
     config: RunConfig
     plan: Plan
     tokenizer: Tokenizer
+    share: Share
     batches: grain.MapDataset[Batch]
     validation: grain.MapDataset[Batch] | None
     tokens: int
@@ -55,10 +55,6 @@ class Job:
     resumed: Checkpoint | None
 
     @property
-    def run_dir(self) -> Path:
-        return local_path(self.config.run_dir)
-
-    @property
     def steps_done(self) -> int:
         return self.resumed.manifest.step if self.resumed else 0
 
@@ -67,8 +63,7 @@ class Job:
         trainer, seed = self.plan.trainer, self.config.seed
         if self.origin is None:
             return trainer.start(initialise(trainer.layout, seed))
-        abstract = jax.eval_shape(lambda: trainer.start(initialise(trainer.layout, seed)))
-        like = jax.tree.map(self._on_mesh, abstract)
+        like = trainer.abstract_state()
         # An objective may bring a head of its own. Classes are kept only under the same labels.
         stored = layout_of(self.origin.model)
         relabelled = self.origin.model.labels != trainer.model.config.labels
@@ -85,37 +80,29 @@ class Job:
             return State(params, self.resumed.optimizer(like.optimizer))
         return trainer.start(params)
 
-    def _on_mesh(self, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        spec = x.sharding.spec if x.sharding else jax.P()
-        sharding = jax.NamedSharding(self.plan.mesh, spec)
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-
-def prepare(config: RunConfig, from_step: int | None = None) -> Job:
+def prepare(config: RunConfig, resumed: Checkpoint | None = None) -> Job:
     hardware.start()
-    resumed, origin = _starting_points(config, from_step)
+    origin = _origin(config, resumed)
     objective, size, length = config.objective, config.train.batch_size, config.train.seq_len
-    model = objective.adapt(origin.model if origin else config.model)
-    if "dropout" in config.model.model_fields_set:
-        model = model.replace(dropout=config.model.dropout)
-    longest = max(length, getattr(objective, "target_len", None) or 0)
-    plan(config, _fitted(model, 1, longest))  # so that a bad shape is found before tokenizing
-    corpus = _corpus(config, origin)
+    model = origin.model if origin else config.model
+    plan(config, fitted(config, model, 1))  # so that a bad shape is found before tokenizing
+    corpus = _corpus(config, origin, resumed)
     record = resume.record(config, corpus.train)
     if resumed:
         resume.check_data(record, resumed)
-    model = _fitted(model, corpus.tokenizer.vocab_size, longest)
+    model = fitted(config, model, corpus.tokenizer.vocab_size)
     rows = functools.partial(objective.rows, length=length, tokenizer=corpus.tokenizer, model=model)
     mixture = [(rows(store), weight) for store, weight in corpus.train]
-    held_out = corpus.valid and rows(corpus.valid)
+    chosen, limit = plan(config, model), config.validation.batches
+    share = Share.of(chosen.mesh, size)
     return Job(
         config=config,
-        plan=plan(config, model),
+        plan=chosen,
         tokenizer=corpus.tokenizer,
-        batches=training_batches(mixture, size, config.seed, noisy=model.dropout > 0),
-        validation=validation_batches(held_out, size, config.validation.batches)
-        if held_out
-        else None,
+        share=share,
+        batches=training_batches(mixture, size, config.seed, model.dropout > 0, share.rows),
+        validation=corpus.valid and validation_batches(rows(corpus.valid), size, limit, share.rows),
         tokens=sum(store.tokens for store, _ in corpus.train),
         record=record,
         origin=origin,
@@ -125,38 +112,75 @@ def prepare(config: RunConfig, from_step: int | None = None) -> Job:
 
 def prepare_data(config: RunConfig) -> Corpus:
     """Only the part of `prepare` that needs no accelerator."""
-    return _corpus(config, _starting_points(config, None)[1])
+    hosts.join()
+    resumed = next(iter(resume.starting_points(location(config.run_dir), None)), None)
+    return _corpus(config, _origin(config, resumed), resumed)
 
 
-def _starting_points(
-    config: RunConfig, from_step: int | None
-) -> tuple[Checkpoint | None, Source | None]:
-    """The run's own checkpoint, and the one that its weights come from."""
-    run_dir = local_path(config.run_dir)
-    if run_dir.is_file():
-        raise UserError(f"run_dir: {run_dir} is a file; name a folder")
-    if resumed := resume.starting_point(run_dir, from_step):
+def fitted(config: RunConfig, model: ModelConfig, vocab_size: int) -> ModelConfig:
+    """The model as this run trains it."""
+    model = config.objective.adapt(model)
+    if "dropout" in config.model.model_fields_set:
+        model = model.replace(dropout=config.model.dropout)
+    if 0 < model.vocab_size < vocab_size:
+        raise UserError(
+            f"model.vocab_size ({model.vocab_size}) is smaller than the tokenizer's "
+            f"({vocab_size}); leave it out"
+        )
+    length = max(config.objective.row_shape(config.train.seq_len))
+    if model.max_length:
+        model.check_length(length)
+    size = model.vocab_size or max(vocab_size, model.start_id + 1)
+    return model.replace(vocab_size=size, max_length=max(model.max_length, length))
+
+
+def _origin(config: RunConfig, resumed: Checkpoint | None) -> Source | None:
+    if resumed:
         resume.check_config(config, resumed)
-    return resumed, resumed or (open_source(config.init_from) if config.init_from else None)
+    return resumed or (open_source(config.init_from) if config.init_from else None)
 
 
-def _corpus(config: RunConfig, origin: Source | None) -> Corpus:
+def _corpus(config: RunConfig, origin: Source | None, resumed: Checkpoint | None) -> Corpus:
     data, columns = config.data, config.objective.columns
     held_out = data.files(data.valid, columns)
     groups = [
         (_trainable(config, files, held_out), weight) for files, weight in data.mixture(columns)
     ]
-    tokenizer = _tokenizer(config, origin, [file for group, _ in groups for file in group])
-    store = functools.partial(open_store, tokenizer=tokenizer, cache=data.cache_dir)
+    files = [file for group, _ in groups for file in group]
+    names = repr([file.path.name for file in files + held_out])
+    hosts.require_same(zlib.crc32(names.encode()), "data files; put them on shared storage")
+    if origin is None:
+        tokenizer = config.tokenizer.build(files, config.objective.special_tokens)
+    else:
+        tokenizer = origin.tokenizer()
+    if resumed and not config.init_from:
+        _check_tokenizer(config, resumed, tokenizer, files)
+    store = functools.partial(open_store, tokenizer=tokenizer, root=_store_root(config))
     train = [(store(group), weight) for group, weight in groups]
     return Corpus(tokenizer, train, store(held_out) if held_out else None)
 
 
+def _store_root(config: RunConfig) -> Path:
+    """Hosts that each have a cache of their own keep their stores in the run folder."""
+    if named := config.data.cache_dir:
+        places = [location(named)]
+    else:
+        places = [cache_folder("stores"), location(config.run_dir) / run_folder.TOKENS]
+    if shared := next(filter(hosts.all_see, places), None):
+        return shared
+    key = "data.cache_dir" if named else "run_dir"
+    raise UserError(
+        f"{key}: {named or config.run_dir} must be on a shared file system, or on gs://"
+    )
+
+
 def _trainable(config: RunConfig, files: list[File], held_out: list[File]) -> list[File]:
     """A folder or a glob may also take in the validation files, and the run's own outputs."""
-    outputs = {local_path(config.run_dir).resolve() / name for name in _OUTPUTS}
+    outputs = {location(config.run_dir).resolve() / name for name in run_folder.OUTPUTS}
     paths = {file: file.path.resolve() for file in files}
     files = [file for file, path in paths.items() if outputs.isdisjoint([path, *path.parents])]
+    if not files:
+        raise UserError(f"data.train matches only what the run itself wrote in {config.run_dir}")
     held = {file.path.resolve() for file in held_out}
     apart = [file for file in files if paths[file] not in held]
     if not apart:
@@ -166,29 +190,16 @@ def _trainable(config: RunConfig, files: list[File], held_out: list[File]) -> li
     return apart or files
 
 
-def _tokenizer(config: RunConfig, origin: Source | None, files: list[File]) -> Tokenizer:
-    if origin is None:
-        return config.tokenizer.build(files, config.objective.special_tokens)
-    tokenizer, path = origin.tokenizer(), config.tokenizer.path
-    if not isinstance(origin, Checkpoint) or config.init_from:
-        return tokenizer
-    # The checkpoint has its own copy, so the original may be gone; but it may not be another one.
-    unchanged = config.tokenizer == resume.saved_config(origin).tokenizer
-    if unchanged and not (path and local_path(path).exists()):
-        return tokenizer
+def _check_tokenizer(
+    config: RunConfig, resumed: Checkpoint, tokenizer: Tokenizer, files: list[File]
+) -> None:
+    """The checkpoint has its own copy, so the original may be gone; but it may not be another."""
+    path, unchanged = (
+        config.tokenizer.path,
+        config.tokenizer == resume.saved_config(resumed).tokenizer,
+    )
+    if unchanged and not (path and location(path).exists()):
+        return
     named = config.tokenizer.build(files, config.objective.special_tokens)
     if named.fingerprint != tokenizer.fingerprint:
-        raise resume.refusal(origin, "the tokenizer is not the one that the run started with")
-    return tokenizer
-
-
-def _fitted(model: ModelConfig, vocab_size: int, length: int) -> ModelConfig:
-    if 0 < model.vocab_size < vocab_size:
-        raise UserError(
-            f"model.vocab_size ({model.vocab_size}) is smaller than the tokenizer's "
-            f"({vocab_size}); leave it out"
-        )
-    if model.max_length:
-        model.check_length(length)
-    size = model.vocab_size or max(vocab_size, model.start_id + 1)
-    return model.replace(vocab_size=size, max_length=max(model.max_length, length))
+        raise resume.refusal(resumed, "the tokenizer is not the one that the run started with")

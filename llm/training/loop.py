@@ -2,32 +2,34 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 import grain
 import jax
 import jax.numpy as jnp
 
 from llm import hardware, messages
 from llm.checkpoint.folder import start_writing
-from llm.checkpoint.series import Series, checkpoints_of
+from llm.checkpoint.series import survey
+from llm.cluster import hosts
 from llm.data.batches import prefetched
-from llm.errors import Diverged, Interrupted, UserError
-from llm.files import local_path
+from llm.errors import Damaged, Diverged, Interrupted, UserError
+from llm.files import location
 from llm.model.cost import parameter_count, training_flops
+from llm.training import execution, resume, run_folder, signals
 from llm.training.config import RunConfig
 from llm.training.display import Display
+from llm.training.feeding import to_devices
 from llm.training.job import Job, prepare
-from llm.training.metrics import MetricsLog, Row, as_row
-from llm.training.step import State, to_devices
+from llm.training.metrics import Row, as_row
+from llm.training.run_folder import RunFolder
+from llm.training.step import State
 from llm.training.validation import Validator
 
 log = logging.getLogger(__name__)
@@ -44,42 +46,76 @@ class Result(NamedTuple):
 def train(config: RunConfig, from_step: int | None = None) -> Result:
     """Train to `train.steps`, going on from the latest checkpoint or from that of `from_step`."""
     messages.show()
-    known = checkpoints_of(local_path(config.run_dir)).keys()
-    job = prepare(config, from_step)
-    peak = hardware.peak_flops(job.plan.trainer.model.execution.dtype)
-    with jax.set_mesh(job.plan.mesh), contextlib.ExitStack() as stack:
-        # Whatever can fail for a mistake of the user's comes before the first write.
-        loop = _Loop(job, peak) if job.steps_done < config.train.steps else None
-        stack.enter_context(_locked(job.run_dir))
-        if checkpoints_of(job.run_dir).keys() != known:
-            raise UserError(f"another job has just written to {job.run_dir}; start this one again")
-        series = Series(job.run_dir, config.checkpoint)
-        series.go_back(job.steps_done)
-        metrics = stack.enter_context(contextlib.closing(MetricsLog(job.run_dir, job.steps_done)))
-        if loop:
-            signals = stack.enter_context(_deferred_signals())
-            stack.callback(series.wait)
-            loop.run(series, metrics, signals)
-        else:
-            log.info("the run is finished; raise train.steps to extend it")
-    return Result(checkpoints_of(job.run_dir)[config.train.steps].folder, metrics.last)
+    hardware.start()
+    hosts.require_same([config.model_dump(mode="json"), from_step], "run file and arguments")
+    try:
+        with contextlib.ExitStack() as stack:
+            result = _train(config, from_step, stack)
+    except (Interrupted, Diverged):  # all processes raise these, and the first may still be saving
+        hosts.barrier()
+        raise
+    hosts.barrier()
+    return result
+
+
+def _train(config: RunConfig, from_step: int | None, stack: contextlib.ExitStack) -> Result:
+    run_dir = location(config.run_dir)
+    if run_dir.is_file():
+        raise UserError(f"run_dir: {run_dir} is a file; name a folder")
+    # A new folder is made only after whatever can fail for a mistake of the user's.
+    check_lock = run_folder.lock(run_dir, stack) if hosts.from_first(run_dir.exists) else None
+    loop = _first_sound_start(config, run_dir, from_step)
+    if not check_lock:
+        check_lock = run_folder.lock(run_dir, stack)
+        if any(survey(run_dir)):
+            raise UserError(f"another job has just written to {run_dir}; start this one again")
+    job, poll = loop.job, stack.enter_context(signals.deferred())
+    folder = RunFolder(run_dir, config.checkpoint, job.steps_done, check_lock, stack)
+    if job.resumed and job.steps_done == config.train.steps:
+        log.info("the run is finished; raise train.steps to extend it")
+        return Result(job.resumed.folder, folder.last)
+    with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(config, job.plan):
+        loop.run(folder, poll)
+    return Result(folder.series.folder(config.train.steps), folder.last)
+
+
+def _first_sound_start(config: RunConfig, run_dir: Path, from_step: int | None) -> "_Loop":
+    starts = resume.starting_points(run_dir, from_step)
+    for start, fallback in itertools.pairwise(starts):
+        try:
+            return _Loop(prepare(config, start))
+        except Damaged as error:
+            log.warning("%s; falling back to step %d", error, fallback.manifest.step)
+    return _Loop(prepare(config, starts[-1] if starts else None))
 
 
 class _Loop:
-    def __init__(self, job: Job, peak_flops: float) -> None:
-        self.job, trainer = job, job.plan.trainer
-        self.state = job.initial_state()
-        size = parameter_count(trainer.model.config)
-        log.info("%s parameters, %s training tokens", f"{size:,}", f"{job.tokens:,}")
-        log.info("running on %s", job.plan)
-        started = time.perf_counter()
-        self.step = trainer.compile(self.state, to_devices(job.batches[0]))
-        log.info("compiled in %.1f s", time.perf_counter() - started)
-        self.validate = job.validation and Validator(trainer, job.validation, job.tokenizer)
-        self.ideal_seconds = training_flops(trainer.model.config, job.batches[0]) / peak_flops
-        self.clock = 0.0
+    """Creating it loads the state and compiles the step."""
 
-    def run(self, series: Series, metrics: MetricsLog, signals: list[int]) -> None:
+    def __init__(self, job: Job) -> None:
+        self.job, trainer = job, job.plan.trainer
+        self.clock = self.slowest = 0.0
+        peak = hardware.peak_flops(trainer.model.execution.dtype)
+        with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(job.config, job.plan):
+            hosts.barrier()  # the first collective waits only briefly for latecomers
+            with hosts.watched("loading the weights", hosts.SLOW):
+                self.state = jax.block_until_ready(job.initial_state())
+            if job.steps_done == job.config.train.steps:
+                return
+            size = parameter_count(trainer.model.config)
+            log.info("%s parameters, %s training tokens", f"{size:,}", f"{job.tokens:,}")
+            execution.announce(job.plan)
+            started, batch = time.perf_counter(), job.batches[0]
+            with hosts.watched("compiling", hosts.SLOW):
+                self.step = trainer.compile(self.state, to_devices(batch, job.share))
+        log.info("compiled in %.1f s", time.perf_counter() - started)
+        self.validate = job.validation and Validator(
+            trainer, job.validation, job.share, job.tokenizer
+        )
+        flops = job.share.batch_size * training_flops(trainer.model.config, batch.row_shape)
+        self.ideal_seconds = flops / peak
+
+    def run(self, folder: RunFolder, poll: signals.Poll) -> None:
         job, config = self.job, self.job.config
         done, last = job.steps_done, config.train.steps
         if done:
@@ -89,7 +125,7 @@ class _Loop:
         with contextlib.closing(Display(done, last)) as display, contextlib.ExitStack() as trace:
 
             def report(row: Row) -> None:
-                metrics.write(row)
+                folder.write(row)
                 display.show(row)
 
             # A step's figures are read after the next is under way, so the devices never idle.
@@ -97,38 +133,46 @@ class _Loop:
             self.clock = time.perf_counter()
             for step in range(done + 1, last + 1):
                 if config.profile and step - done == min(_PROFILED[0], last - done):
-                    trace.enter_context(jax.profiler.trace(job.run_dir / "profile"))
-                previous, unread = unread, self._launch(step, batches)
-                if previous:
-                    report(previous())
-                series.raise_if_failed()
-                stopping = bool(signals)
-                validating = self.validate and (step == last or step % config.validation.every == 0)
-                saving = stopping or step == last or step % config.checkpoint.every == 0
-                traced = config.profile and step - done == _PROFILED[-1]
-                if not (validating or saving or traced):
-                    continue
-                row, unread = unread(), None
+                    trace.enter_context(jax.profiler.trace(folder.profile))
+                patience = (
+                    max(1, 10 * self.slowest / hosts.timeout()) if self.slowest else hosts.SLOW
+                )
+                with hosts.watched(f"in step {step}", patience):
+                    signalled = poll()
+                    previous, unread = unread, self._launch(step, batches)
+                    if previous:
+                        report(previous())
+                    folder.series.raise_if_failed()
+                    stopping = signalled()
+                    validating = self.validate and (
+                        step == last or step % config.validation.every == 0
+                    )
+                    saving = stopping or step == last or step % config.checkpoint.every == 0
+                    traced = config.profile and step - done == _PROFILED[-1]
+                    if not (validating or saving or traced):
+                        continue
+                    row, unread = unread(), None
                 if traced:
                     trace.close()
                 if self.validate and validating:
                     row |= self.validate(self.state.params)
                 report(row)
                 if saving:
-                    metrics.sync()
-                    self._save(step, series)
+                    with hosts.watched(f"saving step {step}", hosts.SLOW):
+                        self._save(step, folder)
                 if stopping and step < last:
-                    raise Interrupted(signals[0], f"saved step {step}; run again to resume")
+                    raise Interrupted(stopping, f"saved step {step}; run again to resume")
                 self.clock = time.perf_counter()
 
     def _launch(self, step: int, batches: Iterator[Any]) -> Callable[[], Row]:
         """Start a step. The result waits for it, and gives its row."""
         config, started = self.job.config, time.perf_counter()
-        batch = next(batches)
+        with hosts.watched(f"reading the batch of step {step}"):
+            batch = next(batches)
         waited = time.perf_counter() - started
         optimizer = config.optimizer
         rate = optimizer.learning_rate * optimizer.schedule.factor(step, config.train.steps)
-        self.state, figures = self.step(self.state, to_devices(batch), rate)
+        self.state, figures = self.step(self.state, to_devices(batch, self.job.share), rate)
 
         def read() -> Row:
             row = as_row(jax.device_get(figures))
@@ -136,20 +180,22 @@ class _Loop:
                 if not math.isfinite(value):
                     raise self._diverged(step, f"{name} is {value}")
             began, self.clock = self.clock, time.perf_counter()
+            seconds, tokens = self.clock - began, row.pop("tokens")
+            self.slowest = max(self.slowest, seconds)
             return {
                 "step": step,
                 "batch": config.train.batch_of(step),
                 "loss": row.pop("loss"),
                 **row,
                 "learning_rate": rate,
-                "tokens_per_second": batch.token_count / (self.clock - began),
-                "utilisation": self.ideal_seconds / (self.clock - began),
+                "tokens_per_second": tokens / seconds,
+                "utilisation": self.ideal_seconds / seconds,
                 "data_wait_seconds": waited,
             }
 
         return read
 
-    def _save(self, step: int, series: Series) -> None:
+    def _save(self, step: int, folder: RunFolder) -> None:
         if not _is_finite(self.state):  # the loss was taken before the update
             raise self._diverged(step, "the update is not finite")
         job = self.job
@@ -161,7 +207,7 @@ class _Loop:
             step=step,
             run=job.record,
         )
-        series.save(step, write)
+        folder.save(step, write)
 
     def _diverged(self, step: int, cause: str) -> Diverged:
         train = self.job.config.train
@@ -175,39 +221,3 @@ class _Loop:
 @jax.jit
 def _is_finite(state: State) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()
-
-
-@contextlib.contextmanager
-def _locked(run_dir: Path) -> Iterator[None]:
-    run_dir.mkdir(parents=True, exist_ok=True)
-    try:
-        held = filelock.FileLock(run_dir / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(
-            f"another job is training in {run_dir}; stop it or change run_dir"
-        ) from None
-    with held:
-        yield
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so that the loop can save first. A second one acts at once."""
-    received: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []  # Python delivers signals to the main thread only
-
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-    def defer(number: int, _: Any) -> None:
-        received.append(number)
-        restore()
-
-    previous = {number: signal.signal(number, defer) for number in numbers}
-    try:
-        yield received
-    finally:
-        restore()

@@ -14,6 +14,9 @@ import numpy as np
 from llm.files import write_atomically
 
 type Row = dict[str, float]
+LOGS = _ROWS, _DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
+_BOARD, _PLOT = "tensorboard", "loss.png"
+OUTPUTS = *LOGS, _BOARD, _PLOT
 _PLOT_INTERVAL = 60  # seconds
 
 
@@ -32,7 +35,7 @@ class MetricsLog:
     def __init__(self, run_dir: Path, step: int) -> None:
         from tensorboardX import SummaryWriter  # slow to import
 
-        self._path = run_dir / "metrics.jsonl"
+        self._path = run_dir / _ROWS
         self._path.touch()
         self.last: Row = {}
         with self._path.open("r+b") as file:
@@ -41,13 +44,13 @@ class MetricsLog:
                 end, self.last = end + len(line), row or self.last
             file.seek(end)
             if file.peek(1):
-                with (run_dir / "metrics.discarded.jsonl").open("ab") as discarded:
+                with (run_dir / _DISCARDED).open("ab") as discarded:
                     shutil.copyfileobj(file, discarded)
             file.truncate(end)
         self._file = self._path.open("a")
         # An absolute path, because tensorboardX reads a prefix such as `s3:` as a service.
         self._board = SummaryWriter(
-            str(run_dir.absolute() / "tensorboard"),
+            str(run_dir.absolute() / _BOARD),
             purge_step=step + 1,
             flush_secs=10,
             filename_suffix=f".{time.time_ns()}",  # a restart within a second gets its own file
@@ -56,13 +59,11 @@ class MetricsLog:
 
     def write(self, row: Row) -> None:
         print(json.dumps(row), file=self._file, flush=True)
-        self.last = row
         for name, value in row.items():
             if name not in ("step", "batch"):
                 self._board.add_scalar(name, value, row["step"])
 
     def sync(self) -> None:
-        """Call before a checkpoint, so that none is ever ahead of the rows."""
         os.fsync(self._file.fileno())
         if time.monotonic() - self._plotted > _PLOT_INTERVAL:
             self._plot()
@@ -90,7 +91,7 @@ class MetricsLog:
         axes.grid(alpha=0.3)
         axes.legend()
         figure.savefig(picture := io.BytesIO(), dpi=120)
-        write_atomically(self._path.with_name("loss.png"), picture.getvalue())
+        write_atomically(self._path.with_name(_PLOT), picture.getvalue())
 
 
 def _rows(path: Path, last_step: float = np.inf) -> Iterator[tuple[bytes, Row]]:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from llm.checkpoint.folder import Checkpoint
-from llm.checkpoint.series import checkpoints_of
+from llm.checkpoint.series import survey
 from llm.checkpoint.tensors import Source
+from llm.cluster import hosts
 from llm.config import leaves
 from llm.data.store import TokenStore
 from llm.errors import UserError
@@ -27,14 +28,19 @@ _FIXED = (
 )
 
 
-def starting_point(run_dir: Path, from_step: int | None) -> Checkpoint | None:
-    found = checkpoints_of(run_dir)
-    if from_step is None:
-        return found[max(found)] if found else None
-    if from_step not in found:
-        steps = ", ".join(map(str, found)) or "none"
+def starting_points(run_dir: Path, from_step: int | None) -> list[Checkpoint]:
+    """The checkpoints to try, best first."""
+    found, damaged = survey(run_dir)
+    hosts.require_same([each.folder.name for each in found], f"checkpoints in {run_dir}")
+    if damaged and not found:
+        raise UserError(f"{damaged[-1]}. No other checkpoint is left; choose a new run_dir")
+    for error in damaged:
+        log.warning("%s; falling back to the other checkpoints", error)
+    chosen = [each for each in reversed(found) if from_step in (None, each.manifest.step)]
+    if from_step is not None and not chosen:
+        steps = ", ".join(map(str, sorted({each.manifest.step for each in found}))) or "none"
         raise UserError(f"{run_dir} has no checkpoint of step {from_step}; it has: {steps}")
-    return found[from_step]
+    return chosen
 
 
 def record(config: RunConfig, mixture: list[tuple[TokenStore, float]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from jax import Array
 
 from llm import hardware
 from llm.model.transformer import Transformer, layout_of
-from llm.model.weights import Layout, Params
+from llm.model.weights import Layout, Params, initialise
 from llm.objectives.supervised import Objective, Sums
 from llm.sharding import ACTIVATION_RULES, WEIGHT_RULES, shards, spec, spec_of
 from llm.tokens import Batch
@@ -46,6 +46,15 @@ class Trainer:
     def start(self, params: Params) -> State:
         return State(params, self._descent.init(params))
 
+    def abstract_state(self) -> State:
+        mesh = jax.sharding.get_mesh()
+
+        def on_mesh(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = jax.NamedSharding(mesh, x.sharding.spec if x.sharding else jax.P())
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        return jax.tree.map(on_mesh, jax.eval_shape(lambda: self.start(initialise(self.layout, 0))))
+
     def compile(self, state: State, batch: Batch) -> Callable[..., tuple[State, dict[str, Array]]]:
         """`step`, which consumes the state that it is given."""
         step = jax.jit(self.step, donate_argnums=0, compiler_options=hardware.compiler_options())
@@ -63,7 +72,7 @@ class Trainer:
             optax.tree.scale(scale, gradients), state.optimizer, state.params
         )
         params = optax.tree.add_scale(state.params, -rate, direction)
-        return State(params, optimizer), metrics | {"grad_norm": norm}
+        return State(params, optimizer), metrics | {"grad_norm": norm, "tokens": batch.token_count}
 
     def gradients(self, params: Params, batch: Batch) -> tuple[Sums, Params]:
         def loss(params: Params, rows: Batch) -> tuple[Array, Sums]:
@@ -109,7 +118,3 @@ class Trainer:
             axis_names={axis for axis, size in mesh.items() if axis == "data" or size == 1},
             check_vma=False,
         )(jax.reshard(params, specs), batch)
-
-
-def to_devices(batch: Batch) -> Batch:
-    return jax.device_put(batch, jax.tree.map(lambda x: spec("BT", x.shape), batch))

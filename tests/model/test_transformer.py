@@ -91,5 +91,5 @@ def test_head_size_is_not_derived_when_given():
 def test_parameters_and_flops():
     config, tokens = ModelConfig(kv_heads=2, vocab_size=8192), Tokens.padded([[0]] * 8, 512)
     assert parameter_count(config) == 12_587_904
-    flops = training_flops(config, Batch(tokens, tokens.ids, tokens.segments))
-    assert flops == 4096 * 6 * (12_582_912 + 6 * 384 * 512)
+    flops = training_flops(config, Batch(tokens, tokens.ids, tokens.segments).row_shape)
+    assert flops == 512 * 6 * (12_582_912 + 6 * 384 * 512)

@@ -24,8 +24,9 @@ from llm.objectives.supervised import (
 )
 from llm.sharding import STATE_RULES, MeshConfig, build_mesh
 from llm.tokens import Batch, Tokens
+from llm.training.feeding import to_devices
 from llm.training.optimizer import AdamW
-from llm.training.step import Trainer, to_devices
+from llm.training.step import Trainer
 from tests.support import (
     assert_trees_close,
     number_tokenizer,

@@ -13,9 +13,7 @@ from tensorboardX.proto import event_pb2
 import llm
 from llm import hardware
 from llm.errors import Interrupted
-from llm.model.config import ModelConfig
 from llm.training import loop
-from llm.training.execution import plan
 from llm.training.metrics import MetricsLog
 from llm.training.optimizer import WarmupStableDecay
 from tests import reference
@@ -208,13 +206,3 @@ def test_the_choices_for_accelerators_give_the_same_losses(run_file, tmp_path, m
     jax.clear_caches()
     assert column(train(run_file, "train.seq_len=200")) == pytest.approx(column(on_cpu), rel=1e-4)
     jax.clear_caches()
-
-
-def test_a_model_too_large_for_one_device_gets_fsdp(run_file, use_devices, monkeypatch):
-    use_devices(8)
-    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    monkeypatch.setattr(hardware, "memory_bytes", lambda: 80 << 30)
-    config = llm.load_config(run_file, ["train={batch_size: 64, seq_len: 4096}", "dtype=bfloat16"])
-    small, large = (ModelConfig(width=w, layers=20, vocab_size=32768) for w in (2048, 5120))
-    assert [plan(config, model).mesh.shape["fsdp"] for model in (small, large)] == [1, 4]
-    assert plan(config, large).trainer.model.execution.scan

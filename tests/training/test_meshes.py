@@ -12,8 +12,9 @@ from llm.objectives.supervised import LanguageModel
 from llm.ops.attention.ring import stretches
 from llm.sharding import AXES, STATE_RULES, MeshConfig, build_mesh
 from llm.tokens import Batch, Tokens
+from llm.training.feeding import to_devices
 from llm.training.optimizer import AdamW
-from llm.training.step import Trainer, to_devices
+from llm.training.step import Trainer
 from tests.support import assert_trees_close, tiny_model
 
 EXPERTS = {"count": 8, "active": 2, "width": 16}
@@ -36,7 +37,12 @@ MODELS = {
         "vocab_size": 51,
         "experts": {"count": 3, "width": 7, "shared_width": 8},
     },
-    "bert": {"type": "encoder", "head": "transformed_tokens", "position": "learned", "max_length": 32},
+    "bert": {
+        "type": "encoder",
+        "head": "transformed_tokens",
+        "position": "learned",
+        "max_length": 32,
+    },
     "t5": {"type": "encoder_decoder", "position": {"type": "buckets", "count": 8}},
 }
 MESHES = [

@@ -5,8 +5,9 @@ import pytest
 from llm.objectives.supervised import LanguageModel, Sums
 from llm.sharding import STATE_RULES, MeshConfig, build_mesh, spec
 from llm.tokens import Batch, Tokens
+from llm.training.feeding import to_devices
 from llm.training.optimizer import AdamW, Cosine, Linear, Muon, WarmupStableDecay
-from llm.training.step import Trainer, to_devices
+from llm.training.step import Trainer
 from tests import reference
 from tests.support import assert_trees_close, tiny_model
 

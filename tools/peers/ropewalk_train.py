@@ -19,8 +19,8 @@ import llm
 from llm import hardware
 from llm.data.batches import prefetched
 from llm.model.cost import training_flops
+from llm.training.feeding import to_devices
 from llm.training.job import prepare
-from llm.training.step import to_devices
 
 
 def write_run(workload: dict[str, Any], folder: Path) -> Path:
@@ -69,8 +69,8 @@ def main(workload: dict[str, Any], folder: Path) -> None:
         parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params)),
         version=f"jax {jax.__version__}, {job.plan}",
         peak_tokens_per_second=peak
-        / training_flops(trainer.model.config, job.batches[0])
-        * job.batches[0].token_count,
+        / training_flops(trainer.model.config, job.batches[0].row_shape)
+        * workload["seq_len"],
     )
     for line in sys.stdin:
         report(seconds=run(int(line)))

@@ -41,7 +41,9 @@ def attention(
         k, v = map(on_each_shard(repeat, ["BS"], "BS"), (k, v))
     if mask.in_ring or (mask.offsets is not None and axes_of("S", k.shape[1])):
         if backend not in ("auto", "blockwise"):
-            raise UserError(f"{backend} attention cannot run over mesh.context; use attention: auto")
+            raise UserError(
+                f"{backend} attention cannot run over mesh.context; use attention: auto"
+            )
         attend, t, s = (ring.attend, "T", "S") if mask.in_ring else (ring.attend_cache, "R", "S")
     else:
         placed = mask.causal or mask.window or scoring.bias  # a query must know its index

@@ -12,12 +12,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from llm import hardware
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.matmul import dot
 
+ATTENDED = "attended"  # the name by which rematerialisation keeps the results
 _HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
 _LARGEST = jnp.iinfo(jnp.int32).max
 
@@ -50,7 +52,7 @@ def forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple
 
 
 def backward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, *rows: Array) -> tuple:
-    """These keys' part of the gradients. `rows` are the merged results of `forward`, and doutput."""
+    """These keys' part of the gradients. `rows` are `forward`'s merged results and doutput."""
     block, length, keys = block_size(), q.shape[1], k.shape[1]
     q, k, v, *results, doutput, mask = _padded(block, mask, q, k, v, *rows)
     results = [_fold(x, k.shape[2], block) for x in results]
@@ -97,7 +99,7 @@ def _forward(
         return (output / mass).astype(q.dtype), peak + jnp.log(mass)
 
     queries = _split_queries(q, mask, k.shape[2], block)
-    output, log_mass = jax.lax.map(attend_block, queries)
+    output, log_mass = (checkpoint_name(x, ATTENDED) for x in jax.lax.map(attend_block, queries))
     return _unfold(output, q.shape), (queries, k, v, mask, scoring, output, log_mass)
 
 

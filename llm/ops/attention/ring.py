@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from llm.ops.attention import blockwise
 from llm.ops.attention.mask import Mask
@@ -69,7 +70,8 @@ def _forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tupl
 
     nothing = jnp.zeros(q.shape), jnp.full((*q.shape[:3], 1), -jnp.inf)
     (output, log_mass), _ = _each_pair(visit, mask, q, nothing, (k, v), None)
-    output = output.astype(q.dtype)
+    output = checkpoint_name(output.astype(q.dtype), blockwise.ATTENDED)
+    log_mass = checkpoint_name(log_mass, blockwise.ATTENDED)
     return output, (q, k, v, mask, scoring, output, log_mass)
 
 

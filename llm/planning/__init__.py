@@ -1,0 +1,1 @@
+"""What a training job needs in memory and time, and the best way to lay it out."""

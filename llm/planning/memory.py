@@ -1,0 +1,80 @@
+"""The bytes on one device at the peak of a training step.
+
+A step has two peaks: in the loss, and in the backward pass through the layers. The counts follow
+the code of the step, and `tools/check_planner.py` compares them with the compiler's.
+"""
+
+from typing import NamedTuple
+
+from llm.ops.cross_entropy import ACCELERATOR_CHUNK
+from llm.ops.dispatch import ROUND_SHARE
+from llm.planning.work import Portion
+from llm.sharding import ACTIVATION_RULES, STATE_RULES, WEIGHT_RULES
+
+
+class Memory(NamedTuple):
+    state: int
+    """Master weights and the optimizer's moments."""
+    copies: int
+    """Gradients, and weights that are gathered, stacked or rounded."""
+    kept: int
+    """Activations that wait for the backward pass."""
+    scratch: int
+    """For one layer, or for the loss."""
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def estimate(portion: Portion) -> Memory:
+    (model, _, row, size, muon), strategy = portion.work, portion.strategy
+    state = portion.values(STATE_RULES, lambda w, _: 8 if muon and w.kind == "matrix" else 12)
+    weights = 4 * portion.values(WEIGHT_RULES)
+    layered = 4 * portion.values(WEIGHT_RULES, lambda _, layered: layered)
+    one_layer = portion.values(ACTIVATION_RULES, lambda _, layered: layered) / portion.layers
+    outputs = portion.part("V", len(model.labels) or model.vocab_size)
+    table, accumulating = outputs * model.width, portion.micro_batches > 1
+    gathers = weights < 4 * portion.values(ACTIVATION_RULES)
+
+    copies = weights * ((strategy.mesh.data > 1) + accumulating) + layered * strategy.scan
+    per_token = _Layer(portion)
+    kept = portion.layers * portion.tokens * per_token.kept
+    targets = strategy.micro_batch_size * portion.part("T", row.targets)
+    chunk = targets / -(-targets // ACCELERATOR_CHUNK)
+    loss = table * (size + 4) + chunk * outputs * (4 + size) + 2 * targets * model.width * size
+    layer = portion.tokens * per_token.scratch + one_layer * (size + 4 * gathers)
+    gradients = weights if strategy.scan else 0
+    peaks = [
+        (copies, kept, loss),
+        (copies + gradients, kept, layer + 4 * table),
+        (copies + weights * (not accumulating), 0, 4 * table),
+    ]
+    return Memory(*map(round, (state, *max(peaks, key=sum))))
+
+
+class _Layer:
+    """Bytes for one token in one layer."""
+
+    def __init__(self, portion: Portion) -> None:
+        model, size, remat = portion.work.model, portion.work.value_bytes, portion.strategy.remat
+        width, matrices = model.width, 1 + model.gated
+        queries = portion.part("N", model.heads) * model.head_size
+        keys = 2 * portion.part("K", model.kv_heads) * model.head_size
+        attentions = 1 + (model.type == "encoder_decoder") * model.layers / portion.layers
+        hidden: float = portion.part("F", model.ffn_width)
+        routed = kept_hidden = 0.0
+        if experts := model.experts:
+            copies = experts.active * (ROUND_SHARE if portion.strategy.mesh.expert > 1 else 1)
+            hidden = copies * portion.part("F", experts.width)
+            routed, kept_hidden = 2 * copies * width, portion.part("F", experts.shared_width)
+        if not experts or portion.strategy.mesh.expert == 1:
+            kept_hidden += hidden
+        products = 2 * width + attentions * (queries + keys) + matrices * kept_hidden
+        every = products + attentions * queries
+        if not portion.strategy.scan:
+            every += 2 * width + routed
+        self.kept = size * {"full": width, "matmuls": products, "none": every}[remat]
+        self.scratch = size * (
+            4 * width + 4 * queries + keys + 2 * routed + (2 * matrices) * hidden
+        )

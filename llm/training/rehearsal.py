@@ -1,0 +1,111 @@
+"""Compiles the training step for H100s that are not there."""
+
+import collections
+import importlib.resources
+import importlib.util
+import re
+import time
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from llm.accelerators import ACCELERATORS
+from llm.errors import UserError
+from llm.model.config import ModelConfig
+from llm.planning.work import Strategy
+from llm.sharding import spec
+from llm.training.config import RunConfig
+from llm.training.execution import assemble
+
+_COLLECTIVE = re.compile(
+    r"= (?P<shape>.*?) (?P<kind>all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+?)"
+    r"(?:-start)?\(.*?(?:replica_groups|source_target_pairs)=(?P<groups>.*?), [a-z_]+="
+)
+
+
+class Collective(NamedTuple):
+    kind: str
+    axes: tuple[str, ...]
+    count: int  # type: ignore[assignment]
+    """In the program's text, where a loop's body stands once."""
+    largest: int
+    """The values in the largest array that one of them takes or gives."""
+
+
+class Rehearsal(NamedTuple):
+    memory: int
+    """Bytes on each device."""
+    collectives: list[Collective]
+    seconds: float
+
+
+def rehearse(config: RunConfig, model: ModelConfig, dtype: str, strategy: Strategy) -> Rehearsal:
+    blockwise = config.replace(attention="blockwise")  # cuDNN needs a driver
+    plan = assemble(blockwise, model, dtype, strategy, h100s(strategy.mesh.size))
+    row, started = config.objective.row_shape(config.train.seq_len), time.perf_counter()
+
+    def blank(length: int, dtype: str) -> jax.ShapeDtypeStruct:
+        shape = config.train.batch_size, length
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=spec("BT", shape))
+
+    with jax.set_mesh(plan.mesh):
+        batch = row.batch(blank, noisy=model.dropout > 0)
+        step: Any = plan.trainer.compile(plan.trainer.abstract_state(), batch)
+    sizes = step.memory_analysis()
+    return Rehearsal(
+        sizes.argument_size_in_bytes + sizes.temp_size_in_bytes,
+        collectives(step.as_text(), plan.mesh),
+        time.perf_counter() - started,
+    )
+
+
+def h100s(count: int) -> list[Any]:
+    node = ACCELERATORS["h100"].island
+    if count > node and count % node:
+        raise UserError(f"H100s come in nodes of {node}, so there cannot be {count}")
+    if not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
+        raise UserError('compiling for H100s needs CUDA\'s compiler: pip install ".[compile]"')
+    target = importlib.resources.read_text("llm.training", "h100.textproto")
+    shape = f"1x{-(-count // node)}x{min(count, node)}"
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=target, topology=shape
+    ).devices
+
+
+def collectives(program: str, mesh: Mesh) -> list[Collective]:
+    found = collections.defaultdict(list)
+    for match in _COLLECTIVE.finditer(program):
+        shapes = re.findall(r"\w\[([\d,]*)]", match["shape"])
+        size = max(np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
+        places = np.unravel_index(_groups(match["groups"]), mesh.axis_sizes)
+        axes = tuple(a for a, p in zip(mesh.axis_names, places, strict=True) if np.ptp(p, 1).any())
+        found[match["kind"], axes].append(int(size))
+    return [Collective(*key, len(sizes), max(sizes)) for key, sizes in sorted(found.items())]
+
+
+def _groups(text: str) -> np.ndarray:
+    """[groups, members], from any of XLA's three spellings."""
+
+    def numbers(text: str) -> list[int]:
+        return [int(n) for n in re.findall(r"\d+", text)]
+
+    def iota(text: str) -> np.ndarray:
+        shape, _, order = text.partition("T")
+        devices = np.arange(np.prod(numbers(shape))).reshape(numbers(shape))
+        return devices.transpose(numbers(order)) if order else devices
+
+    if text.startswith("{"):
+        return np.array([numbers(group) for group in re.findall(r"\{([\d,]+)}", text)])
+    if not text.startswith("mesh"):
+        shape, _, order = text.partition("<=")
+        return iota(order).reshape(numbers(shape))
+    grid, _, chosen = text.rpartition(" {")
+    sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", grid)}
+    order = grid.partition("device_ids=")[2] or str(np.prod(list(sizes.values())))
+    devices = iota(order).reshape(list(sizes.values()))
+    inside = [list(sizes).index(name) for name in re.findall(r"'(\w+)'", chosen)]
+    devices = np.moveaxis(devices, inside, range(len(inside)))
+    return devices.reshape(np.prod(devices.shape[: len(inside)]), -1).T

@@ -1,0 +1,74 @@
+"""The folder that a job writes. One job holds it at a time, and its first process writes."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from llm import buckets
+from llm.checkpoint import series
+from llm.checkpoint.series import CheckpointConfig, Series
+from llm.cluster import hosts
+from llm.errors import UserError
+from llm.files import make_folder
+from llm.training import metrics
+from llm.training.metrics import MetricsLog, Row
+
+TOKENS, _PROFILE = "tokens", "profile"
+OUTPUTS = (*series.OUTPUTS, *metrics.OUTPUTS, TOKENS, _PROFILE)
+
+
+def lock(run_dir: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
+    """Held until `stack` closes. The result raises if the lock has been lost since."""
+    checks: list[Callable[[], None]] = [lambda: None]
+
+    def take() -> None:
+        make_folder(run_dir)
+        checks.append(stack.enter_context(buckets.locked(run_dir / ".lock", wait=False)))
+
+    hosts.from_first(take)
+    if not hosts.all_see(run_dir):
+        raise UserError(f"run_dir: {run_dir} must be on a shared file system, or on gs://")
+    return checks[-1]
+
+
+class RunFolder:
+    """Goes on after `step`. What later steps left is set aside."""
+
+    def __init__(
+        self,
+        path: Path,
+        config: CheckpointConfig,
+        step: int,
+        check_lock: Callable[[], None],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.series, self._check_lock = Series(path, config, check_lock), check_lock
+        self._mirror = buckets.Mirror(path, stack, metrics.LOGS if hosts.is_first() else ())
+        self.profile = self._mirror.folder / _PROFILE
+        self._metrics = None
+        if hosts.is_first():
+            self.series.continue_from(step)
+            self._metrics = MetricsLog(self._mirror.folder, step)
+        stack.callback(self._close)
+        stack.callback(self.series.wait)
+        self.last: Row = hosts.from_first(lambda: self._metrics.last if self._metrics else {})
+
+    def write(self, row: Row) -> None:
+        self.last = row
+        if self._metrics:
+            self._metrics.write(row)
+
+    def save(self, step: int, start_writing: Callable[[Path], Callable[[], None]]) -> None:
+        if self._metrics:  # first, so that no checkpoint is ever ahead of the rows
+            self._metrics.sync()
+            self._upload()
+        self.series.save(step, start_writing)
+
+    def _upload(self) -> None:
+        self._check_lock()
+        self._mirror.upload()
+
+    def _close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+        self._upload()
