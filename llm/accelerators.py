@@ -20,6 +20,8 @@ class Accelerator(NamedTuple):
     fast: float
     slow: float
     """Bytes a second out of one device, inside its island and between islands."""
+    latency: float = 2e-5
+    """Seconds for any one collective."""
 
 
 def _gpu(kind: str, teraflops: int, gib: float, fast: int, slow: int) -> Accelerator:

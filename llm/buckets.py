@@ -1,6 +1,7 @@
 """What a bucket lacks: memory maps, appends and locks."""
 
 import contextlib
+import glob
 import hashlib
 import logging
 import shutil
@@ -41,7 +42,7 @@ def local_copy(folder: Path, patterns: Sequence[str]) -> Path:
 
 
 def local_file(path: Path) -> Path:
-    return local_copy(path.parent, [path.name]) / path.name
+    return local_copy(path.parent, [glob.escape(path.name)]) / path.name
 
 
 class Mirror:

@@ -110,7 +110,7 @@ def accelerator() -> Accelerator:
     """The devices as the planner sees them. Unknown ones get the proportions of a PCIe card."""
     known = accelerators.of_kind(devices()[0].device_kind) or accelerators.ACCELERATORS["h100-pcie"]
     if on_cpu():
-        known = known._replace(flops=3e11, fast=1e9, slow=1e9)
+        known = known._replace(flops=3e11, fast=1e9, slow=1e9, latency=1e-3)
     islands = len({getattr(device, "slice_index", 0) for device in devices()})
     memory = min(hosts.gather(memory_bytes()))  # all must come to the same plan
     return known._replace(memory=memory, island=len(devices()) // islands)

@@ -66,8 +66,8 @@ def main() -> None:
         compiled = rehearse(config, model, "bfloat16", option.strategy).memory
         print(
             f"| {model.width} x {model.layers}, {model.vocab_size} | {train.batch_size} x "
-            f"{train.seq_len} | {option.strategy} | {planned / 2**30:.1f} | {compiled / 2**30:.1f} | "
-            f"{planned / compiled - 1:+.0%} |",
+            f"{train.seq_len} | {option.strategy} | {planned / 2**30:.1f} | "
+            f"{compiled / 2**30:.1f} | {planned / compiled - 1:+.0%} |",
             flush=True,
         )
 

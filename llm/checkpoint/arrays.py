@@ -11,7 +11,7 @@ import jax
 from orbax.checkpoint import v1 as orbax
 
 from llm.cluster import hosts
-from llm.errors import Damaged
+from llm.errors import Damaged, SaveFailed
 from llm.files import is_remote
 
 type Arrays = dict[str, Any]
@@ -28,7 +28,7 @@ def start_saving(folder: Path, trees: dict[str, Arrays]) -> Callable[[], None]:
         try:
             wait()
         except Exception as error:  # Orbax wraps the errors of its storage in all kinds
-            raise OSError(f"cannot save {folder}: {_reason(error)}") from error
+            raise SaveFailed(f"cannot save {folder}: {_reason(error)}") from error
 
     return finish
 

@@ -14,8 +14,8 @@ from typer import Argument, Option
 import llm
 from llm import messages
 from llm.accelerators import ACCELERATORS
-from llm.cluster import hosts, launcher
-from llm.errors import Diverged, Interrupted, UserError
+from llm.cluster import hosts, launcher, membership
+from llm.errors import Diverged, Interrupted, SaveFailed, UserError
 
 log = logging.getLogger(__name__)
 
@@ -211,9 +211,14 @@ def main(arguments: list[str] | None = None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:
+        if membership.find(os.environ):  # Gloo prints its notices where our results go
+            sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+            os.dup2(2, 1)
         app(arguments, prog_name="ropewalk")
     except (UserError, Diverged, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1 if isinstance(error, Diverged) else 2
+        if isinstance(error, SaveFailed) and hosts.count() > 1:
+            status = hosts.CRASHED  # the death of another process looks the same from here
         hosts.abandon(status, str(error))
         sys.exit(status)

@@ -145,15 +145,16 @@ def _is_literal(host: str) -> bool:
 
 def _own_address(towards: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     """This host's end of the route to another. No packet is sent."""
-    try:
-        family, kind, *_, address = socket.getaddrinfo(
-            towards.strip("[]"), 9, 0, socket.SOCK_DGRAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(address)
-            return ipaddress.ip_address(probe.getsockname()[0])
-    except OSError as error:
-        raise UserError(f"there is no way to the coordinator, {towards}: {error}") from None
+    for _ in range(60):  # a new pod's name takes a while to be known
+        try:
+            way = min(socket.getaddrinfo(towards.strip("[]"), 9))  # IPv4 first
+            with socket.socket(way[0], socket.SOCK_DGRAM) as probe:
+                probe.connect(way[4])
+                return ipaddress.ip_address(probe.getsockname()[0])
+        except OSError as error:
+            reason = error
+            time.sleep(1)
+    raise UserError(f"there is no way to the coordinator, {towards}: {reason}")
 
 
 def gather[T](value: T) -> list[T]:

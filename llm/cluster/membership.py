@@ -58,7 +58,7 @@ def find(environment: Environment) -> Membership | None:
         return int(text)
 
     address = environment.get(_NAMES[0])
-    if _NAMES[1] in environment:
+    if _NAMES[1] in environment or _NAMES[2] in environment:
         local = number(_NAMES[3], 1), number(_NAMES[4], 0)
         found = Membership(address or "", number(_NAMES[1]), number(_NAMES[2]), *local)
     elif (count := number("OMPI_COMM_WORLD_SIZE", 1)) > 1:

@@ -19,12 +19,13 @@ def step_seconds(portion: Portion, device: Accelerator) -> float:
     (model, rows, row, size, _), (mesh, _, remat, _) = portion.work, portion.strategy
     crossings = mesh.across(-(-mesh.size // device.island))
 
-    def seconds(count: float, axes: Axes, relayed: bool = True) -> float:
+    def seconds(count: float, calls: float, axes: Axes, relayed: bool = True) -> float:
         """To exchange `count` bytes. A relayed exchange shares the slow links of its island."""
         members = math.prod(getattr(mesh, axis) for axis in axes)
         islands = math.prod(crossings[axis] for axis in axes)
         slow = device.slow * (members // islands if relayed else 1)
-        return count * (1 - 1 / members) / (min(device.fast, slow) if islands > 1 else device.fast)
+        rate = min(device.fast, slow) if islands > 1 else device.fast
+        return (count / rate + calls * device.latency) * (1 - 1 / members)
 
     flops, attention = training_flops(model, row), attention_flops(model, row)
     if mesh.context > 1:
@@ -37,16 +38,17 @@ def step_seconds(portion: Portion, device: Accelerator) -> float:
     moved = portion.micro_batches * (2 * size + 4)  # two gathers, and a gradient
     dense = portion.values(ACTIVATION_RULES, lambda w, _: "E" not in w.dimensions)
     sparse = portion.values(ACTIVATION_RULES) - dense
-    visits = portion.micro_batches * portion.layers * portion.tokens * size
+    layers = portion.micro_batches * portion.layers
+    visits, turns = layers * portion.tokens * size, mesh.context * (passes + 2)
     keys = 2 * portion.part("K", model.kv_heads) * model.head_size
     overlapping = (
-        seconds(moved * dense, WEIGHT_RULES["D"])
-        + seconds(moved * sparse, ("fsdp", "context"))
-        + seconds(visits * keys * mesh.context * (passes + 2), ("context",), relayed=False)
+        seconds(moved * dense, 15 * layers, WEIGHT_RULES["D"])
+        + seconds(moved * sparse, 0, ("fsdp", "context"))
+        + seconds(visits * keys * turns, layers * turns, ("context",), relayed=False)
     )
-    blocking = seconds(8 * portion.values(WEIGHT_RULES), ("data",))
-    blocking += seconds(4 * passes * visits * model.width, ("tensor",))
-    if model.experts and mesh.expert > 1:
+    blocking = seconds(8 * portion.values(WEIGHT_RULES), 2, ("data",))
+    blocking += seconds(4 * passes * visits * model.width, 2 * passes * layers, ("tensor",))
+    if model.experts:
         routed = visits * model.experts.active * ROUND_SHARE * model.width
-        blocking += seconds(6 * routed, ("expert",), relayed=False)
+        blocking += seconds(6 * routed, 8 * layers, ("expert",), relayed=False)
     return max(products + _EXPOSED * overlapping, overlapping) + blocking

@@ -18,9 +18,11 @@ type Poll = Callable[[], Callable[[], int]]
 
 @contextlib.contextmanager
 def deferred() -> Iterator[Poll]:
-    """A second signal acts at once; but schedulers repeat SIGTERM, so not that in a job."""
+    """A second signal acts at once. With several processes only Ctrl-C does: schedulers repeat."""
     received = [0]
     numbers = [signal.SIGINT, signal.SIGTERM]
+    if hosts.count() > 1:
+        numbers.append(signal.SIGUSR1)  # the one that mpirun passes on
     if threading.current_thread() is not threading.main_thread():
         numbers = []  # Python delivers signals to the main thread only
 
@@ -30,7 +32,7 @@ def deferred() -> Iterator[Poll]:
 
     def defer(number: int, _: Any) -> None:
         received[0] = number
-        if hosts.count() == 1 or number != signal.SIGTERM:
+        if hosts.count() == 1 or number == signal.SIGINT:
             restore()
 
     def poll() -> Callable[[], int]:

@@ -10,7 +10,7 @@ import pytest
 
 from llm.objectives.supervised import LanguageModel
 from llm.ops.attention.ring import stretches
-from llm.sharding import AXES, STATE_RULES, MeshConfig, build_mesh
+from llm.sharding import AXES, STATE_RULES, MeshConfig, build_mesh, gathered, place
 from llm.tokens import Batch, Tokens
 from llm.training.feeding import to_devices
 from llm.training.optimizer import AdamW
@@ -77,9 +77,15 @@ def batch_for(name):
 def gradients(name, mesh, layers=1, **execution):
     model, params = tiny_model(execution, layers=layers, **MODELS[name])
     trainer = Trainer(model, LanguageModel(z_loss=0.01), AdamW(), 1)
-    with jax.set_mesh(build_mesh(mesh, jax.devices()[: mesh.size])):
-        params = jax.device_put(params, jax.tree.map(lambda w: w.spec(STATE_RULES), trainer.layout))
-        return jax.device_get(jax.jit(trainer.gradients)(params, to_devices(batch_for(name))))
+
+    def sharded_gradients(params, batch):
+        params = jax.tree.map(lambda x, w: place(x, w.spec(STATE_RULES)), params, trainer.layout)
+        return jax.tree.map(gathered, trainer.gradients(params, batch))
+
+    devices = jax.devices() if mesh.size > 1 else jax.local_devices()[:1]
+    params = jax.device_get(params)
+    with jax.set_mesh(build_mesh(mesh, devices)):
+        return jax.device_get(jax.jit(sharded_gradients)(params, to_devices(batch_for(name))))
 
 
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
