@@ -3,7 +3,7 @@ UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 PEERS := .peers
 
-.PHONY: install demo test test-peers lint peers constraints
+.PHONY: install demo test test-cluster test-h100 test-peers lint peers constraints
 
 install: .venv/.installed
 
@@ -15,6 +15,14 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2
+
+# Real processes and schedulers. As root, with the Debian packages that .ci/run installs.
+test-cluster: install
+	$(BIN)/pytest tests/cluster/test_*.py
+
+# Compiles for H100s, without one. CUDA's compiler (1.1 GB) gets an environment of its own.
+test-h100: .venv-h100/.installed
+	.venv-h100/bin/pytest -n 2 tests/h100/test_*.py
 
 # Against transformers itself, on tiny models and on real ones, which it downloads (6 GB).
 test-peers: install $(PEERS)/torch
@@ -32,12 +40,13 @@ $(PEERS)/torch: | $(UV)
 	UV=$(abspath $(UV)) sh tools/peers/install.sh $(PEERS)
 
 constraints: | $(UV)
-	$(UV) pip compile -q --extra dev --universal --python-version 3.12 --no-header --no-annotate \
+	$(UV) pip compile -q --extra dev --extra compile --universal --python-version 3.12 --no-header --no-annotate \
 		pyproject.toml -o constraints.txt
 
-.venv/.installed: pyproject.toml constraints.txt | $(UV)
-	$(UV) venv --allow-existing .venv
-	$(UV) pip install -q -p .venv -c constraints.txt -e '.[dev$(EXTRA:%=,%)]'
+.venv-h100/.installed: EXTRA := compile
+.venv/.installed .venv-h100/.installed: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --allow-existing $(@D)
+	$(UV) pip install -q -p $(@D) -c constraints.txt -e '.[dev$(EXTRA:%=,%)]'
 	touch $@
 
 # Some systems ship Python without venv, and others without pip.

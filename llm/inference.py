@@ -249,7 +249,7 @@ def load(
         dtype = "bfloat16" if hardware.has_bfloat16() and not hardware.on_cpu() else "float32"
     model = Transformer(checkpoint.model, Execution.parse({"dtype": dtype}))
     shape = _default_mesh(model) if mesh is None else MeshConfig.parse(mesh, "mesh")
-    grid = shape and build_mesh(shape, hardware.devices())
+    grid = build_mesh(shape, hardware.devices()) if shape else None
 
     def like(weight: Weight) -> jax.ShapeDtypeStruct:
         stored = "float32" if weight.kind == "vector" else dtype

@@ -57,7 +57,8 @@ class RowShape(NamedTuple):
         """Of the arrays that `blank(length, dtype)` makes."""
 
         def tokens(length: int) -> Tokens:
-            return Tokens(*[blank(length, "int32")] * 3, blank(length, "uint32") if noisy else None)
+            ids = blank(length, "int32")
+            return Tokens(ids, ids, ids, blank(length, "uint32") if noisy else None)
 
         targets = blank(self.targets, "int32")
         source = tokens(self.source) if self.source else None

@@ -81,7 +81,7 @@ class Checkpoint(Source):
 
     def params(self, like: Params) -> Params:
         types = {name: np.dtype(tensor.dtype) for name, tensor in self.tensors().items()}
-        wanted, found = flatten(like), {}
+        wanted, found = flatten(like), dict[str, Any]()
         rounded = [
             4 * math.prod(x.sharding.shard_shape(x.shape)) * (x.dtype != types[name])
             for name, x in wanted.items()

@@ -90,7 +90,8 @@ def join() -> None:
         ended = threading.Event()
         watcher = threading.Thread(target=_watch, args=(ended,), daemon=True)
         watcher.start()
-        atexit.register(lambda: (ended.set(), watcher.join()))  # runs before JAX's shutdown
+        atexit.register(watcher.join)  # these run last to first, and before JAX's shutdown
+        atexit.register(ended.set)
 
 
 def _connect() -> None:

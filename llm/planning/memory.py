@@ -72,8 +72,8 @@ class _Layer:
             kept_hidden += hidden
         products = 2 * width + attentions * (queries + keys) + matrices * kept_hidden
         every = products + attentions * queries
-        if not portion.strategy.scan:
-            every += 2 * width + routed
+        if not portion.strategy.scan:  # XLA stores the values between products too
+            every += 4 * width + 2 * kept_hidden + routed
         self.kept = size * {"full": width, "matmuls": products, "none": every}[remat]
         self.scratch = size * (
             4 * width + 4 * queries + keys + 2 * routed + (2 * matrices) * hidden

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,9 @@ from llm.errors import UserError
 from llm.model.config import Execution, ModelConfig
 from llm.model.cost import parameter_count
 from llm.model.transformer import Transformer
+from llm.planning import memory
 from llm.planning.search import Option, Wishes, divisors, rank, undivided
-from llm.planning.work import Strategy, Work
+from llm.planning.work import Portion, Strategy, Work
 from llm.sharding import MeshConfig, build_mesh
 from llm.training.config import RunConfig
 from llm.training.step import Trainer
@@ -29,6 +30,7 @@ class Plan(NamedTuple):
     mesh: Mesh
     trainer: Trainer
     strategy: Strategy
+    device: Accelerator
 
     def __str__(self) -> str:
         kind = self.mesh.devices.flat[0].device_kind
@@ -51,15 +53,12 @@ def wishes_of(config: RunConfig) -> Wishes:
     )
 
 
-def assemble(
-    config: RunConfig, model: ModelConfig, dtype: Any, strategy: Strategy, devices: Sequence[Any]
-) -> Plan:
+def trainer_for(config: RunConfig, model: ModelConfig, dtype: Any, strategy: Strategy) -> Trainer:
     execution = Execution(
         dtype=dtype, attention=config.attention, scan=strategy.scan, remat=strategy.remat
     )
     transformer, micro = Transformer(model, execution), strategy.micro_batch_size
-    trainer = Trainer(transformer, config.objective, config.optimizer, micro)
-    return Plan(build_mesh(strategy.mesh, devices), trainer, strategy)
+    return Trainer(transformer, config.objective, config.optimizer, micro)
 
 
 def plan(config: RunConfig, model: ModelConfig) -> Plan:
@@ -67,15 +66,16 @@ def plan(config: RunConfig, model: ModelConfig) -> Plan:
     if dtype == "auto":
         dtype = "bfloat16" if hardware.has_bfloat16() else "float32"
     device = hardware.accelerator()
-    best = _options(work_of(config, model, dtype), device, wishes_of(config))[0]
+    best = _best(work_of(config, model, dtype), device, _suited(wishes_of(config)))
     lanes = hardware.cpu_lanes()[: best.strategy.mesh.size]
-    if (least := best.memory.state * 4 / 3 * max(len(lanes), 1)) > device.memory:
+    if (least := best.memory.state * 4 / 3) > device.memory:
         raise UserError(
             f"model: training {parameter_count(model):,} parameters takes over "
             f"{least / 2**30:,.0f} GiB on each device, which has {device.memory / 2**30:.0f}; "
             "shrink the model or add devices"
         )
-    return assemble(config, model, dtype, best.strategy, lanes or hardware.devices())
+    mesh = build_mesh(best.strategy.mesh, lanes or hardware.devices())
+    return Plan(mesh, trainer_for(config, model, dtype, best.strategy), best.strategy, device)
 
 
 def announce(plan: Plan) -> None:
@@ -92,28 +92,25 @@ def advice_on_memory(config: RunConfig, plan: Plan) -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
             raise
-        model, device = plan.trainer.model, hardware.accelerator()
-        work = work_of(config, model.config, model.execution.dtype)
-        options = _options(work, device, Wishes(ring=wishes_of(config).ring))
-        if hardware.cpu_lanes():  # the user cannot ask for a number of them
-            options = [o for o in options if o.strategy.mesh == plan.strategy.mesh]
-        leanest = min(options, key=lambda option: option.memory.total)
-        used = _options(
-            work,
-            device,
-            Wishes(None if hardware.cpu_lanes() else plan.strategy.mesh, *plan.strategy[1:]),
-        )
-        needed = next(o for o in used if o.strategy == plan.strategy).memory.total
-        leaner = [option for option in options if option.memory.total < 0.8 * needed]
-        remedy = "Shorten train.seq_len, shrink the model, add devices, or end what else uses them"
-        if leanest.memory.total < needed:
-            best = (leaner or [leanest])[0]
-            settings = overrides(best.strategy)[bool(hardware.cpu_lanes()) :]
-            remedy = f"Try {' '.join(settings)}, which needs {best.memory.total / 2**30:.1f} GiB"
+        cause = str(error).partition("\n")[0][:200]
         raise UserError(
-            f"out of memory with {plan.strategy}, estimated at {needed / 2**30:.1f} GiB a device "
-            f"({str(error).partition('\n')[0]:.200}). {remedy}"
+            f"out of memory with {plan.strategy} ({cause}). {_remedy(config, plan)}"
         ) from None
+
+
+def _remedy(config: RunConfig, plan: Plan) -> str:
+    work = work_of(config, plan.trainer.model.config, plan.trainer.model.execution.dtype)
+    used = memory.estimate(Portion(work, plan.strategy)).total
+    # A CPU's lanes are not the user's to choose.
+    mesh = plan.strategy.mesh if hardware.cpu_lanes() else None
+    wishes = _suited(Wishes(mesh, ring=wishes_of(config).ring))
+    options = rank(work, plan.device, plan.mesh.size, wishes)
+    leanest = min(option.memory.total for option in options)
+    if leanest >= used:
+        return "Shorten train.seq_len, shrink the model, add devices, or end what else uses them"
+    best = next(option for option in options if option.memory.total <= max(0.75 * used, leanest))
+    settings = " ".join(overrides(best.strategy)[bool(mesh) :])
+    return f"Try {settings}, which needs about {best.memory.total / used:.0%} as much"
 
 
 def overrides(strategy: Strategy) -> list[str]:
@@ -127,15 +124,17 @@ def overrides(strategy: Strategy) -> list[str]:
     ]
 
 
-def _options(work: Work, device: Accelerator, wishes: Wishes) -> list[Option]:
-    if hardware.on_cpu():
-        wishes = wishes._replace(most_tokens=_CPU_TOKENS, scan=bool(wishes.scan))
-    options = rank(work, device, len(hardware.devices()), wishes)
-    # One CPU's lanes are data replicas that share its memory.
-    for lanes in divisors(
-        work.batch_size // (wishes.micro_batch_size or 1), len(hardware.cpu_lanes())
-    )[1:]:
+def _suited(wishes: Wishes) -> Wishes:
+    on_cpu = wishes._replace(most_tokens=_CPU_TOKENS, scan=bool(wishes.scan))
+    return on_cpu if hardware.on_cpu() else wishes
+
+
+def _best(work: Work, device: Accelerator, wishes: Wishes) -> Option:
+    """One CPU's lanes are data replicas that share its memory. As many are used as fit."""
+    best = rank(work, device, len(hardware.devices()), wishes)[0]
+    micro_batches = work.batch_size // (wishes.micro_batch_size or 1)
+    for lanes in divisors(micro_batches, len(hardware.cpu_lanes()))[1:]:
         share = device._replace(memory=device.memory / lanes)
-        more = rank(work, share, lanes, wishes._replace(mesh=MeshConfig(data=lanes)))
-        options = more + options if more[0].fits else options + more
-    return options
+        option = rank(work, share, lanes, wishes._replace(mesh=MeshConfig(data=lanes)))[0]
+        best = option if option.fits else best
+    return best

@@ -16,9 +16,9 @@ from llm.accelerators import ACCELERATORS
 from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.planning.work import Strategy
-from llm.sharding import spec
+from llm.sharding import build_mesh, spec
 from llm.training.config import RunConfig
-from llm.training.execution import assemble
+from llm.training.execution import trainer_for
 
 _COLLECTIVE = re.compile(
     r"= (?P<shape>.*?) (?P<kind>all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+?)"
@@ -44,20 +44,21 @@ class Rehearsal(NamedTuple):
 
 def rehearse(config: RunConfig, model: ModelConfig, dtype: str, strategy: Strategy) -> Rehearsal:
     blockwise = config.replace(attention="blockwise")  # cuDNN needs a driver
-    plan = assemble(blockwise, model, dtype, strategy, h100s(strategy.mesh.size))
+    trainer = trainer_for(blockwise, model, dtype, strategy)
+    mesh = build_mesh(strategy.mesh, h100s(strategy.mesh.size))
     row, started = config.objective.row_shape(config.train.seq_len), time.perf_counter()
 
     def blank(length: int, dtype: str) -> jax.ShapeDtypeStruct:
         shape = config.train.batch_size, length
         return jax.ShapeDtypeStruct(shape, dtype, sharding=spec("BT", shape))
 
-    with jax.set_mesh(plan.mesh):
+    with jax.set_mesh(mesh):
         batch = row.batch(blank, noisy=model.dropout > 0)
-        step: Any = plan.trainer.compile(plan.trainer.abstract_state(), batch)
+        step: Any = trainer.compile(trainer.abstract_state(), batch)
     sizes = step.memory_analysis()
     return Rehearsal(
         sizes.argument_size_in_bytes + sizes.temp_size_in_bytes,
-        collectives(step.as_text(), plan.mesh),
+        collectives(step.as_text(), mesh),
         time.perf_counter() - started,
     )
 

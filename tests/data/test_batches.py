@@ -11,6 +11,7 @@ from llm.data import encoding, store
 from llm.data.batches import packed_row, packed_rows, training_batches, validation_batches
 from llm.data.readers import File
 from llm.data.store import open_store
+from llm.data.teamwork import divide
 from llm.data.tokenizer import JsonTokenizer
 from llm.errors import UserError
 from tests.support import number_tokenizer, write_jsonl
@@ -116,3 +117,14 @@ def test_sources_are_mixed_by_weight(tmp_path):
 def test_limited_validation_is_spread_over_the_data(tmp_path):
     (batch,) = validation_batches(packed_rows(store_of(tmp_path, range(3, 163)), 4), 4, 1)
     assert batch.tokens.ids[:, 0].tolist() == [3, 43, 83, 123]
+
+
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=30), st.integers(1, 9))
+def test_hosts_divide_the_files_evenly_and_in_order(sizes, hosts):
+    stretches = divide(range(len(sizes)), sizes, hosts)
+    assert [n for _, members in stretches for n in members] == list(range(len(sizes)))
+    loads = np.zeros(hosts)
+    for team, members in stretches:
+        loads[team] += sum(sizes[n] for n in members) / len(team)
+    # An even share at most of its own files, and of the shared file on either side.
+    assert loads.max() <= 3 * (sum(sizes) + len(sizes)) / hosts

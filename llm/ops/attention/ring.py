@@ -63,7 +63,7 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
 
 def _forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple[Array, tuple]:
     def visit(rows: Array, total: tuple, keys: tuple, _: None, pair: Mask) -> tuple:
-        output, log_mass = blockwise.forward(rows, *keys, pair, scoring)
+        output, log_mass = blockwise.forward(rows, keys[0], keys[1], pair, scoring)
         merged = jnp.logaddexp(total[1], log_mass)
         output = total[0] * jnp.exp(total[1] - merged) + output * jnp.exp(log_mass - merged)
         return (output, merged), None
@@ -79,7 +79,8 @@ def _backward(saved: tuple, doutput: Array) -> tuple:
     q, k, v, mask, scoring, output, log_mass = saved
 
     def visit(rows: tuple, total: tuple, keys: tuple, dkeys: tuple, pair: Mask) -> tuple:
-        dq, dk, dv, dscoring = blockwise.backward(rows[0], *keys, pair, scoring, *rows[1:])
+        (q, *results), (k, v) = rows, keys
+        dq, dk, dv, dscoring = blockwise.backward(q, k, v, pair, scoring, *results)
         more = (dq, jax.tree.map(lambda x: x[None, None], dscoring)), (dk, dv)
         return jax.tree.map(jnp.add, (total, dkeys), more)
 

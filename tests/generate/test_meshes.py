@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import llm
+from llm import hardware
+from tests.support import logits_of_row, reference_folder, reference_inputs
+
+PROMPTS = [[5, 6, 7], list(range(3, 22)), [9], [4, 4]]
+
+
+@pytest.mark.parametrize(
+    ("case", "mesh"),
+    [
+        ("llama", {"data": 2, "fsdp": 2, "tensor": 2}),
+        ("gemma2", {"context": 8}),
+        ("bloom", {"context": 2, "tensor": 4}),
+        ("mixtral", {"expert": 2, "context": 2, "tensor": 2}),
+        ("qwen2_moe", {"expert": 4, "fsdp": 2}),
+        ("t5", {"fsdp": 2, "context": 2, "tensor": 2}),
+        ("bert", {"data": 2, "context": 2, "tensor": 2}),
+    ],
+)
+def test_a_mesh_gives_transformers_logits_and_one_devices_tokens(tmp_path, use_devices, case, mesh):
+    folder, (ids, decoder_ids, logits) = reference_folder(case, tmp_path), reference_inputs(case)
+    alone = llm.load(folder)
+    use_devices(8)
+    split = llm.load(folder, mesh=mesh)
+    np.testing.assert_allclose(logits_of_row(split, ids, decoder_ids), logits, atol=1e-4)
+    if case == "bert":
+        np.testing.assert_allclose(split.embed(PROMPTS), alone.embed(PROMPTS), atol=1e-5)
+    else:
+        options = {"max_new_tokens": 12, "top_k": 9, "seed": 1}
+        assert split.generate(PROMPTS, **options) == alone.generate(PROMPTS, **options)
+
+
+def test_a_model_too_large_for_one_device_is_split(tmp_path, use_devices, monkeypatch):
+    use_devices(8)
+    folder = reference_folder("llama", tmp_path)
+    assert llm.load(folder).mesh is None
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 1000)
+    embedding = llm.load(folder).params["embedding"]
+    assert embedding.addressable_shards[0].data.size == embedding.size / 8
+    with pytest.raises(llm.UserError, match="needs 2 devices, but there are 8"):
+        llm.load(folder, mesh={"tensor": 2})
