@@ -10,6 +10,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
+export ROPEWALK_JOB=$SLURM_JOB_ID  # so that a requeue does not repeat --from-step
 
 # Only scancel, and a requeue by Slurm itself, signal this shell. It stays while the tasks save.
 ended_by_slurm=false

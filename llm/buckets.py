@@ -4,6 +4,7 @@ import contextlib
 import glob
 import hashlib
 import logging
+import math
 import shutil
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 import filelock
 
+from llm.cluster import hosts
 from llm.errors import UserError
 from llm.files import cache_folder, is_remote, new_folder, stamp
 
@@ -33,7 +35,10 @@ def local_copy(folder: Path, patterns: Sequence[str]) -> Path:
     found = sorted({file for pattern in patterns for file in folder.glob(pattern)})
     key = hashlib.sha256(repr([(str(file), stamp(file)) for file in found]).encode())
     copy = cache_folder("buckets") / key.hexdigest()[:24]
-    with filelock.FileLock(copy.with_suffix(".lock")):
+    with (
+        hosts.watched("waiting for a copy", math.inf),
+        filelock.FileLock(copy.with_suffix(".lock")),
+    ):
         if not copy.exists():
             with new_folder(copy) as scratch:
                 for file in found:
@@ -142,4 +147,7 @@ def _taken(lock: Path) -> Taken:
 
 def _copy(source: Path, destination: Path) -> None:
     with source.open("rb") as reader, destination.open("wb") as writer:
-        shutil.copyfileobj(reader, writer, 1 << 24)
+        while True:
+            with hosts.watched(f"fetching {source}"):
+                if not writer.write(reader.read(1 << 24)):
+                    return

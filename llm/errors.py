@@ -13,10 +13,6 @@ class Damaged(UserError):
         self.reason = reason
 
 
-class SaveFailed(OSError):
-    """A checkpoint's arrays could not be written."""
-
-
 class Diverged(ArithmeticError):
     """Training met a value that is not finite."""
 

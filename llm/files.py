@@ -1,6 +1,7 @@
 """Where files may be, where caches go, and writes that are whole or absent."""
 
 import contextlib
+import functools
 import glob
 import json
 import os
@@ -25,7 +26,17 @@ def location(path: str | os.PathLike[str]) -> Path:
         raise UserError(f"{path}: only local paths and gs:// work; mount the storage or copy it")
     from upath import UPath  # slow to import
 
-    return cast(Path, UPath(str(path), use_listings_cache=False))  # other hosts write there too
+    remote = UPath(str(path), use_listings_cache=False)  # other hosts write there too
+    _check_access(remote.fs, remote.path.partition("/")[0])
+    return cast(Path, remote)
+
+
+@functools.cache
+def _check_access(file_system: Any, bucket: str) -> None:
+    try:
+        file_system.exists(f"{bucket}/.ropewalk")
+    except Exception as error:  # the errors of the client and of its credentials share no base
+        raise UserError(f"cannot use the bucket {bucket}: {error}; check the credentials") from None
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

@@ -54,9 +54,6 @@ def cpu_lanes() -> tuple[Any, ...]:
 @functools.cache
 def start() -> None:
     """Call before the first JAX operation, and before threads have made malloc arenas."""
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if platform.libc_ver()[0] == "glibc" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         _keep_freed_memory()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
@@ -64,6 +61,10 @@ def start() -> None:
             "XLA_PYTHON_CLIENT_MEM_FRACTION", str(accelerators.GPU_MEMORY_FRACTION)
         )
     hosts.join()
+    # Only process 0 fills the cache, and on GPUs the others would wait for its share of the tuning.
+    if jax.config.jax_compilation_cache_dir is None and hosts.all_see(cache_folder("xla")):
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     cpu_lanes()
     if jax.process_count() != hosts.count():
         raise UserError(

@@ -1,11 +1,13 @@
 """Files of models on the Hugging Face Hub, or in a bucket."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from llm.buckets import local_copy, local_file
+from llm.cluster import hosts
 from llm.errors import UserError
 from llm.files import is_remote, location
 
@@ -20,7 +22,9 @@ def fetch(source: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     import huggingface_hub  # slow to import
 
     try:
-        return Path(huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns)))
+        with hosts.watched("downloading", math.inf):  # the client has time limits of its own
+            found = huggingface_hub.snapshot_download(str(source), allow_patterns=list(patterns))
+        return Path(found)
     except Exception as error:  # the HTTP client's errors share no base with the Hub's
         reason = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
         raise UserError(

@@ -29,12 +29,18 @@ def test_a_batch_script_or_a_shell_in_an_allocation_is_alone():
     assert find({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
 
 
-def test_processes_share_a_nodes_gpus_evenly():
+def test_processes_share_a_nodes_gpus_evenly(monkeypatch):
+    monkeypatch.setattr("llm.cluster.membership.has_cuda", lambda: True)
     visible = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
     assert Membership("a:1", 4, 3, 2, 1).own_gpus(visible) == [4, 5, 6, 7]
     assert Membership("a:1", 4, 3).own_gpus(visible) is None
     with pytest.raises(UserError, match="3 processes cannot share 8"):
         Membership("a:1", 3, 0, 3, 0).own_gpus(visible)
+    assert Membership("a:1", 3, 0, 3, 0).own_gpus(visible | {"JAX_PLATFORMS": "cpu"}) is None
+    with pytest.raises(UserError, match="2 processes cannot share 1"):
+        Membership("a:1", 2, 0, 2, 0).own_gpus(
+            {"CUDA_VISIBLE_DEVICES": "3", "ROPEWALK_LAUNCHER": "9"}
+        )
 
 
 @pytest.mark.parametrize(

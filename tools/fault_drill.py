@@ -77,7 +77,7 @@ class Drill:
             wanted = self._rows() + self.random.randrange(_MOST_STEPS)
             self._wait(job, lambda: self._rows() >= wanted)
             time.sleep(self.random.uniform(0, 0.1))
-            moment = "a save" if (self.run / "checkpoints/.unfinished").exists() else "a step"
+            moment = "a save" if any(self.run.glob("checkpoints/.unfinished*")) else "a step"
         self._wait(job, job.children)
         worker, began = self.random.choice(job.children()), time.monotonic()
         if fault == "full disk":

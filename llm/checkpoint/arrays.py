@@ -3,6 +3,7 @@
 Trees are stored flat, by the dotted paths of their leaves, so no class name is in the format.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,15 @@ import jax
 from orbax.checkpoint import v1 as orbax
 
 from llm.cluster import hosts
-from llm.errors import Damaged, SaveFailed
+from llm.errors import Damaged
 from llm.files import is_remote
 
 type Arrays = dict[str, Any]
+
+# Failures of the storage, which say nothing against the checkpoint. Error 2 is a missing file.
+_PASSING = re.compile(
+    r"PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|(Errno|OS error) (?!2\b)\d"
+)
 
 
 def start_saving(folder: Path, trees: dict[str, Arrays]) -> Callable[[], None]:
@@ -28,7 +34,7 @@ def start_saving(folder: Path, trees: dict[str, Arrays]) -> Callable[[], None]:
         try:
             wait()
         except Exception as error:  # Orbax wraps the errors of its storage in all kinds
-            raise SaveFailed(f"cannot save {folder}: {_reason(error)}") from error
+            raise OSError(f"cannot save {folder}: {_reason(error)}") from error
 
     return finish
 
@@ -46,7 +52,9 @@ def load(folder: Path, name: str, like: Arrays) -> Arrays:
     except Exception as error:
         if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
             raise
-        raise Damaged(folder.parent, f"its {name} cannot be read: {_reason(error)}") from error
+        if _PASSING.search(reason := _reason(error)):
+            raise OSError(f"cannot read {folder}: {reason}") from error
+        raise Damaged(folder.parent, f"its {name} cannot be read: {reason}") from error
 
 
 def address(folder: Path) -> str:
@@ -57,4 +65,6 @@ def address(folder: Path) -> str:
 def _reason(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return str(error).partition(" [")[0][:400]  # TensorStore appends its whole specification
+    return (
+        str(error).partition(" [tensorstore_spec")[0].partition(" [source loc")[0][:400]
+    )  # TensorStore appends its whole specification

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -59,7 +60,6 @@ class Series:
         self._run_dir, self._config, self._check_lock = run_dir, config, check_lock
         self._root, self._remote = run_dir / _ROOT, is_remote(run_dir)
         self._ledger = self._root / "written.json"
-        self._scratch = self._root / ".unfinished"
         self._aside = run_dir / _ASIDE / time.strftime("%Y-%m-%d_%H-%M-%S")
         self._pool = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
@@ -70,7 +70,8 @@ class Series:
 
     def continue_from(self, step: int) -> None:
         """Clear away what a killed job left, and move later checkpoints out of the way."""
-        remove_folder(self._scratch)
+        for left in self._root.glob(".unfinished*"):
+            remove_folder(left)
         try:
             listed = set(map(int, read_json(self._ledger))) if self._ledger.exists() else set()
         except (ValueError, TypeError):
@@ -93,9 +94,9 @@ class Series:
     def save(self, step: int, start_writing: Callable[[Path], Callable[[], None]]) -> None:
         self.wait()
         with hosts.watched(f"starting to save step {step}", hosts.SLOW):
-            hosts.from_first(lambda: self._begin(step))
-            finish = start_writing(self.folder(step) if self._remote else self._scratch)
-        self._saving = self._pool.submit(self._commit, step, finish)
+            draft = self._root / hosts.from_first(lambda: self._begin(step).name)
+            finish = start_writing(draft)
+        self._saving = self._pool.submit(self._commit, step, draft, finish)
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -111,29 +112,37 @@ class Series:
         make_folder(self._aside)
         moved: Any = self._aside / folder.name
         if self._remote:
-            for name in sorted(folder.fs.find(folder.path), key=lambda n: not n.endswith(MANIFEST)):
-                folder.fs.mv(name, moved.path + name.removeprefix(folder.path))
+            for name in sorted(folder.fs.find(folder.path), key=lambda n: n.endswith(MANIFEST)):
+                folder.fs.cp_file(name, moved.path + name.removeprefix(folder.path))
+            self._delete(folder)
         else:
             folder.rename(moved)
         log.warning("moved %s to %s", folder, moved)
         self._record({step for step in self._written if self.folder(step) != folder})
 
-    def _begin(self, step: int) -> None:
+    def _begin(self, step: int) -> Path:
+        """Where to write."""
         self._check_lock()
         if self.folder(step).exists():
             self.set_aside(self.folder(step))
-        make_folder(self._scratch)
         if self._remote:
             self._record(self._written | {step})
+            return self.folder(step)
+        make_folder(draft := self._scratch())
+        return draft
 
-    def _commit(self, step: int, finish: Callable[[], None]) -> None:
+    def _scratch(self) -> Path:
+        """A new name each time: over NFS, other hosts would follow an old one through a rename."""
+        return self._root / f".unfinished-{uuid.uuid4().hex}"
+
+    def _commit(self, step: int, draft: Path, finish: Callable[[], None]) -> None:
         finish()
         if not hosts.is_first():
             return
         self._check_lock()
         if not self._remote:
             self._record(self._written | {step})
-            self._scratch.rename(self.folder(step))
+            draft.rename(self.folder(step))
         keep, keep_every = self._config.keep, self._config.keep_every
         for old in sorted(self._written)[:-keep] if keep else []:
             if not keep_every or old % keep_every:
@@ -146,7 +155,7 @@ class Series:
             (folder / MANIFEST).unlink(missing_ok=True)
             remove_folder(folder)
         elif folder.exists():
-            remove_folder(folder.rename(self._scratch))
+            remove_folder(folder.rename(self._scratch()))
 
     def _record(self, written: set[int]) -> None:
         self._written = written

@@ -15,10 +15,11 @@ import llm
 from llm import messages
 from llm.accelerators import ACCELERATORS
 from llm.cluster import hosts, launcher, membership
-from llm.errors import Diverged, Interrupted, SaveFailed, UserError
+from llm.errors import Diverged, Interrupted, UserError
 
 log = logging.getLogger(__name__)
 
+_WRONG_PATH = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
     help="Train transformers in JAX, convert them, and generate from them.",
@@ -61,31 +62,24 @@ def launch(
     config: RunFile,
     processes: Annotated[int, Option(min=1, max=256, help="They share the GPUs or the cores.")],
     overrides: Overrides = None,
-    restarts: Annotated[
-        int, Option(min=0, max=10_000, help="How often to resume after a crash.")
-    ] = 0,
+    restarts: Annotated[int, Option(min=0, help="How often to resume after a crash.")] = 0,
     from_step: FromStep = None,
     as_json: Json = False,
 ) -> None:
     """Train as several processes on this machine."""
-
-    def command(*options: str) -> list[str]:
-        options += ("--json",) * as_json
-        return [
-            sys.executable,
-            "-P",
-            "-m",
-            "llm",
-            "train",
-            *options,
-            "--",
-            config,
-            *(overrides or ()),
-        ]
-
-    # A restart goes on from the latest checkpoint, and does not go back again.
-    first = command() if from_step is None else command(f"--from-step={from_step}")
-    raise typer.Exit(launcher.launch([first] + [command()] * restarts, processes))
+    options = ["--json"] * as_json + [f"--from-step={from_step}"] * (from_step is not None)
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "llm",
+        "train",
+        *options,
+        "--",
+        config,
+        *(overrides or ()),
+    ]
+    raise typer.Exit(launcher.launch(command, processes, restarts))
 
 
 @app.command()
@@ -218,7 +212,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (UserError, Diverged, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1 if isinstance(error, Diverged) else 2
-        if isinstance(error, SaveFailed) and hosts.count() > 1:
-            status = hosts.CRASHED  # the death of another process looks the same from here
+        if hosts.count() > 1 and not isinstance(error, (UserError, Diverged, *_WRONG_PATH)):
+            status = hosts.CRASHED  # storage may recover, or another process may have died
         hosts.abandon(status, str(error))
         sys.exit(status)

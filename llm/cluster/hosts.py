@@ -12,6 +12,7 @@ import ipaddress
 import itertools
 import json
 import logging
+import math
 import os
 import socket
 import sys
@@ -32,7 +33,6 @@ CRASHED = 70
 """The exit status of a job in which a process raised or hung."""
 SLOW = 3
 """The patience for compiling, loading and saving."""
-LAUNCHER = "ROPEWALK_LAUNCHER"
 
 _FAILURE = "ropewalk/failure"
 _TICK = 0.25  # seconds
@@ -102,6 +102,7 @@ def _connect() -> None:
         raise UserError(f"ROPEWALK_CLUSTER is gcetpu or gketpu, not {on_tpus!r}")
     if not (on_tpus or (member := membership.find(os.environ))):
         return
+    sys.excepthook = _after_uncaught  # a failure to join is worth a restart too
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     initialise = functools.partial(
         jax.distributed.initialize,
@@ -164,7 +165,8 @@ def gather[T](value: T) -> list[T]:
         return [value]
     key = f"ropewalk/{next(_Job.exchanges)}"
     _Job.client.key_value_set(f"{key}/{index():06}", json.dumps(value))
-    _Job.client.wait_at_barrier(key, _FOR_EVER)
+    with watched("waiting for the others", math.inf):  # one that hangs has a limit of its own
+        _Job.client.wait_at_barrier(key, _FOR_EVER)
     return [json.loads(text) for _, text in sorted(_Job.client.key_value_dir_get(f"{key}/"))]
 
 
@@ -196,12 +198,15 @@ def all_see(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def watched(what: str, patience: float = 1) -> Iterator[None]:
-    """Ends a job of several processes if the block takes `patience` timeouts."""
+    """Ends a job of several processes after `patience` timeouts in the block.
+
+    An inner block has its own limit, and its end counts as progress.
+    """
     outer, _Job.activity = _Job.activity, _Activity(what, patience * timeout())
     try:
         yield
     finally:
-        _Job.activity = outer
+        _Job.activity = outer and _Activity(outer.what, outer.limit)
 
 
 def abandon(status: int, cause: str) -> None:
@@ -228,6 +233,7 @@ def _after_uncaught(kind: type[BaseException], error: BaseException, trace: Any)
     with contextlib.suppress(OSError):
         traceback.print_exception(error)
     abandon(CRASHED, f"{kind.__name__}: {error}")
+    _exit(CRASHED)
 
 
 def _watch(ended: threading.Event) -> None:
@@ -236,7 +242,7 @@ def _watch(ended: threading.Event) -> None:
             print(f"error: {message}", file=sys.stderr)
 
     while not ended.wait(_TICK):
-        if os.environ.get(LAUNCHER, str(os.getppid())) != str(os.getppid()):
+        if os.environ.get(membership.LAUNCHER, str(os.getppid())) != str(os.getppid()):
             abandon(CRASHED, "its launcher has gone")
         if activity := _Job.activity:
             activity.seconds += _TICK

@@ -9,11 +9,11 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Sequence
 from typing import IO
 
-from llm.cluster.hosts import LAUNCHER
-from llm.cluster.membership import LOOPBACK, Membership
+from llm.cluster.membership import JOB, LAUNCHER, LOOPBACK, Membership
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,9 @@ _GRACE = 3  # seconds in which the others may say why they end
 _FINAL = (0, 1, 2)  # finished, diverged, or a mistake: a restart would end the same way
 
 
-def launch(attempts: Sequence[Sequence[str]], processes: int) -> int:
-    """Runs the first command, and after each crash the next. Ctrl-C and SIGTERM are passed on.
-
-    The result is the exit status of the first process to fail.
-    """
+def launch(command: Sequence[str], processes: int, restarts: int) -> int:
+    """The exit status of the first process to fail. Ctrl-C and SIGTERM are passed on."""
+    os.environ[JOB] = uuid.uuid4().hex
     workers: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
@@ -36,9 +34,9 @@ def launch(attempts: Sequence[Sequence[str]], processes: int) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, pass_on)
-    for attempt, command in enumerate(attempts):
+    for attempt in range(1 + restarts):
         if attempt:
-            log.warning("restart %d of %d", attempt, len(attempts) - 1)
+            log.warning("restart %d of %d", attempt, restarts)
         workers.clear()
         status = _run(command, processes, workers)
         if received or status in _FINAL:

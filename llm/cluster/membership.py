@@ -5,6 +5,7 @@ node has, and listens on every interface.
 """
 
 import glob
+import importlib.util
 import math
 import re
 import zlib
@@ -16,6 +17,10 @@ from llm.errors import UserError
 type Environment = Mapping[str, str]
 
 LOOPBACK = "127.0.0.1"
+LAUNCHER = "ROPEWALK_LAUNCHER"
+"""Holds the process id of `ropewalk launch`."""
+JOB = "ROPEWALK_JOB"
+"""Holds a name that stays the same when a job is restarted or requeued."""
 
 
 class Membership(NamedTuple):
@@ -33,11 +38,18 @@ class Membership(NamedTuple):
     def own_gpus(self, environment: Environment) -> list[int] | None:
         """An even part of the visible ones; None for all."""
         visible = environment.get("CUDA_VISIBLE_DEVICES")
-        gpus = len(glob.glob("/dev/nvidia[0-9]*") if visible is None else visible.split(","))
-        if self.local_count == 1 or gpus <= 1 or "JAX_LOCAL_DEVICE_IDS" in environment:
+        gpus = len(
+            glob.glob("/dev/nvidia[0-9]*") if visible is None else re.findall("[^,]+", visible)
+        )
+        unused = not gpus or environment.get("JAX_PLATFORMS") == "cpu" or not has_cuda()
+        bound = gpus == 1 and LAUNCHER not in environment  # by the scheduler, each to its own
+        if self.local_count == 1 or unused or bound or "JAX_LOCAL_DEVICE_IDS" in environment:
             return None
         if gpus % self.local_count:
-            raise UserError(f"{self.local_count} processes cannot share {gpus} GPUs evenly")
+            raise UserError(
+                f"{self.local_count} processes cannot share {gpus} GPUs evenly; "
+                "change their number, or set JAX_PLATFORMS=cpu"
+            )
         each = gpus // self.local_count
         return list(range(self.local_index * each, (self.local_index + 1) * each))
 
@@ -81,6 +93,11 @@ def find(environment: Environment) -> Membership | None:
     if found.index >= found.count:
         raise UserError(f"there is no process {found.index} among {found.count}; they start at 0")
     return found
+
+
+def has_cuda() -> bool:
+    """Whether JAX's plug-in for it is installed."""
+    return any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin")))
 
 
 def timeout(environment: Environment) -> int:

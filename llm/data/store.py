@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,8 @@ def open_store(files: Sequence[File], tokenizer: Tokenizer, root: Path | None = 
     with contextlib.ExitStack() as stack:
         if hosts.is_first():
             make_folder(root)
-            stack.enter_context(buckets.locked(folder.with_suffix(".lock"), wait=True))
+            with hosts.watched("waiting for another job's tokens", math.inf):
+                stack.enter_context(buckets.locked(folder.with_suffix(".lock"), wait=True))
         if not hosts.from_first(lambda: _is_current(folder, inputs)):
             _build(folder, files, tokenizer, inputs)
         store = TokenStore(folder)
@@ -96,8 +98,12 @@ def open_store(files: Sequence[File], tokenizer: Tokenizer, root: Path | None = 
 
 
 def _is_current(folder: Path, inputs: str) -> bool:
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        return read_json(folder / "index.json")["inputs"] == inputs and bool(TokenStore(folder))
+    """Nothing is fetched here, so that a host's full disk never counts against a shared store."""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        index = read_json(folder / "index.json")
+        expected = 8 * index["documents"] + np.dtype(index["dtype"]).itemsize * index["tokens"]
+        size = sum(file.stat().st_size for file in folder.glob("*.bin"))
+        return index["inputs"] == inputs and size == expected
     return False
 
 

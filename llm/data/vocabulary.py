@@ -3,6 +3,7 @@
 import heapq
 import io
 import logging
+import math
 import random
 from collections.abc import Sequence
 
@@ -31,7 +32,8 @@ def train_tokenizer(
     """BPE with byte fallback and no normalisation. A small corpus may give fewer tokens."""
     if (free := vocab_size - _RESERVED - len(special_tokens)) < 32:
         raise UserError(f"tokenizer.vocab_size must be at least {vocab_size - free + 32} here")
-    text = hosts.from_first(lambda: _trained(files, vocab_size, special_tokens, free).hex())
+    with hosts.watched("training a tokenizer", math.inf):  # it reads the whole corpus
+        text = hosts.from_first(lambda: _trained(files, vocab_size, special_tokens, free).hex())
     return SentencePiece(bytes.fromhex(text))
 
 

@@ -37,7 +37,9 @@ def estimate(portion: Portion) -> Memory:
     table, accumulating = outputs * model.width, portion.micro_batches > 1
     gathers = weights < 4 * portion.values(ACTIVATION_RULES)
 
-    copies = weights * ((strategy.mesh.data > 1) + accumulating) + layered * strategy.scan
+    copies = weights * accumulating + layered * strategy.scan
+    if strategy.mesh.data > 1:  # gathered weights, which a scan's only pass can stack in place
+        copies += weights - layered * (strategy.scan and not accumulating)
     per_token = _Layer(portion)
     kept = portion.layers * portion.tokens * per_token.kept
     targets = strategy.micro_batch_size * portion.part("T", row.targets)

@@ -48,28 +48,39 @@ def train(config: RunConfig, from_step: int | None = None) -> Result:
     messages.show()
     hardware.start()
     hosts.require_same([config.model_dump(mode="json"), from_step], "run file and arguments")
-    try:
-        with contextlib.ExitStack() as stack:
-            result = _train(config, from_step, stack)
-    except (Interrupted, Diverged):  # all processes raise these, and the first may still be saving
+    with (
+        hosts.watched("reading or writing files", hosts.SLOW),
+        contextlib.ExitStack() as to_the_end,
+    ):
+        try:
+            with contextlib.ExitStack() as stack:
+                result = _train(config, from_step, stack, to_the_end)
+        except (Interrupted, Diverged):  # all processes raise these; the first may still be saving
+            hosts.barrier()
+            raise
         hosts.barrier()
-        raise
-    hosts.barrier()
     return result
 
 
-def _train(config: RunConfig, from_step: int | None, stack: contextlib.ExitStack) -> Result:
+def _train(
+    config: RunConfig,
+    from_step: int | None,
+    stack: contextlib.ExitStack,
+    to_the_end: contextlib.ExitStack,
+) -> Result:
     run_dir = location(config.run_dir)
     if run_dir.is_file():
         raise UserError(f"run_dir: {run_dir} is a file; name a folder")
     # A new folder is made only after whatever can fail for a mistake of the user's.
     check_lock = run_folder.lock(run_dir, stack) if hosts.from_first(run_dir.exists) else None
+    if hosts.from_first(lambda: run_folder.has_started_in(run_dir)):
+        from_step = None  # going back again would undo what has been done since
     loop = _first_sound_start(config, run_dir, from_step)
     if not check_lock:
         check_lock = run_folder.lock(run_dir, stack)
         if any(survey(run_dir)):
             raise UserError(f"another job has just written to {run_dir}; start this one again")
-    job, poll = loop.job, stack.enter_context(signals.deferred())
+    job, poll = loop.job, to_the_end.enter_context(signals.deferred())
     folder = RunFolder(run_dir, config.checkpoint, job.steps_done, check_lock, stack)
     if job.resumed and job.steps_done == config.train.steps:
         log.info("the run is finished; raise train.steps to extend it")

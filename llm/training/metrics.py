@@ -33,8 +33,6 @@ class MetricsLog:
     """Continues after `step`. Rows of later steps move to a file beside it."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
-        from tensorboardX import SummaryWriter  # slow to import
-
         self._path = run_dir / _ROWS
         self._path.touch()
         self.last: Row = {}
@@ -48,20 +46,12 @@ class MetricsLog:
                     shutil.copyfileobj(file, discarded)
             file.truncate(end)
         self._file = self._path.open("a")
-        # An absolute path, because tensorboardX reads a prefix such as `s3:` as a service.
-        self._board = SummaryWriter(
-            str(run_dir.absolute() / _BOARD),
-            purge_step=step + 1,
-            flush_secs=10,
-            filename_suffix=f".{time.time_ns()}",  # a restart within a second gets its own file
-        )
+        self._board = _Board(run_dir / _BOARD, step)
         self._plotted = time.monotonic()
 
     def write(self, row: Row) -> None:
         print(json.dumps(row), file=self._file, flush=True)
-        for name, value in row.items():
-            if name not in ("step", "batch"):
-                self._board.add_scalar(name, value, row["step"])
+        self._board.write(row)
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
@@ -92,6 +82,30 @@ class MetricsLog:
         axes.legend()
         figure.savefig(picture := io.BytesIO(), dpi=120)
         write_atomically(self._path.with_name(_PLOT), picture.getvalue())
+
+
+class _Board:
+    """TensorBoard's events. tensorboardX's own thread dies on a full disk, and then blocks us."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter  # slow to import
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        folder.mkdir(exist_ok=True)
+        # An absolute path, because tensorboardX reads a prefix such as `s3:` as a service. With
+        # the suffix, a restart within a second gets its own file.
+        self._file = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
+        self._event, self.close = Event, self._file.close
+        restart = SessionLog(status=SessionLog.START)  # hides the events from this step on
+        self._file.write_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
+
+    def write(self, row: Row) -> None:
+        for name, value in row.items():
+            if name not in ("step", "batch"):
+                event = self._event(wall_time=time.time(), step=row["step"])
+                event.summary.value.add(tag=name, simple_value=value)
+                self._file.write_event(event)
+        self._file.flush()
 
 
 def _rows(path: Path, last_step: float = np.inf) -> Iterator[tuple[bytes, Row]]:

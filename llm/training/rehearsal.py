@@ -2,7 +2,6 @@
 
 import collections
 import importlib.resources
-import importlib.util
 import re
 import time
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from llm.accelerators import ACCELERATORS
+from llm.cluster.membership import has_cuda
 from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.planning.work import Strategy
@@ -67,7 +67,7 @@ def h100s(count: int) -> list[Any]:
     node = ACCELERATORS["h100"].island
     if count > node and count % node:
         raise UserError(f"H100s come in nodes of {node}, so there cannot be {count}")
-    if not any(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_cuda12_plugin"))):
+    if not has_cuda():
         raise UserError('compiling for H100s needs CUDA\'s compiler: pip install ".[compile]"')
     target = importlib.resources.read_text("llm.training", "h100.textproto")
     shape = f"1x{-(-count // node)}x{min(count, node)}"

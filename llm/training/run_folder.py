@@ -1,6 +1,7 @@
 """The folder that a job writes. One job holds it at a time, and its first process writes."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,12 +9,13 @@ from llm import buckets
 from llm.checkpoint import series
 from llm.checkpoint.series import CheckpointConfig, Series
 from llm.cluster import hosts
+from llm.cluster.membership import JOB
 from llm.errors import UserError
-from llm.files import make_folder
+from llm.files import make_folder, write_atomically
 from llm.training import metrics
 from llm.training.metrics import MetricsLog, Row
 
-TOKENS, _PROFILE = "tokens", "profile"
+TOKENS, _PROFILE, _JOB = "tokens", "profile", ".job"
 OUTPUTS = (*series.OUTPUTS, *metrics.OUTPUTS, TOKENS, _PROFILE)
 
 
@@ -29,6 +31,12 @@ def lock(run_dir: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
     if not hosts.all_see(run_dir):
         raise UserError(f"run_dir: {run_dir} must be on a shared file system, or on gs://")
     return checks[-1]
+
+
+def has_started_in(run_dir: Path) -> bool:
+    """Whether this is a restart of a job that has already set the folder in order."""
+    mark = run_dir / _JOB
+    return JOB in os.environ and mark.exists() and mark.read_bytes() == os.fsencode(os.environ[JOB])
 
 
 class RunFolder:
@@ -48,6 +56,8 @@ class RunFolder:
         self._metrics = None
         if hosts.is_first():
             self.series.continue_from(step)
+            if JOB in os.environ:
+                write_atomically(path / _JOB, os.fsencode(os.environ[JOB]))
             self._metrics = MetricsLog(self._mirror.folder, step)
         stack.callback(self._close)
         stack.callback(self.series.wait)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from llm.cluster import hosts
+from llm.errors import Interrupted
 from llm.sharding import spec
 
 type Poll = Callable[[], Callable[[], int]]
@@ -46,5 +47,9 @@ def deferred() -> Iterator[Poll]:
     previous = {number: signal.signal(number, defer) for number in numbers}
     try:
         yield poll
+    except Interrupted:
+        if hosts.count() > 1:  # they are all leaving, and one that hurried would abort the rest
+            previous |= {number: signal.SIG_IGN for number in numbers[1:]}
+        raise
     finally:
         restore()

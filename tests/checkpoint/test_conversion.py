@@ -269,11 +269,12 @@ def test_a_stated_head_size_is_used_and_exported():
     assert FAMILIES["qwen3"].write(model)["head_dim"] == 128
 
 
-def test_format_version_1_still_opens_and_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_released_formats_still_open_and_resume(tmp_path, monkeypatch, version):
     """The stored files are never rewritten: they stand for what users have on disk."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(version), tmp_path / "copy"))
     expected = json.loads(Path("expected.json").read_text())
-    store = TokenStore(Path("store"))
+    store = TokenStore(Path(__file__).with_name("format_1") / "store")
     assert store.document(1) == expected["second_document"]
     for source in ("run", "converted"):
         logits = llm.load(source, dtype="float32").logits([[5, 6, 7]])[0, -1, :4]

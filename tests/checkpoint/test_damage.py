@@ -105,3 +105,17 @@ def test_a_later_format_is_not_taken_for_damage(run_file, tmp_path):
     manifest.write_text(json.dumps(values | {"seal": digests.seal(values)}))
     with pytest.raises(llm.UserError, match="upgrade Ropewalk"):
         train(run_file)
+
+
+@pytest.mark.parametrize(
+    "failure", [OSError(5, "Input/output error"), ValueError("UNAVAILABLE: 503")]
+)
+def test_a_passing_failure_of_the_storage_is_not_damage(run_file, tmp_path, monkeypatch, failure):
+    def fail(*_):
+        raise failure
+
+    train(run_file)
+    monkeypatch.setattr("orbax.checkpoint.v1.load_checkpointables", fail)
+    with pytest.raises(OSError, match="cannot read"):
+        train(run_file)
+    assert not (tmp_path / "run/set_aside").exists()

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -72,7 +73,9 @@ def test_sigterm_to_one_saves_on_all_and_damage_is_met_by_all(run_file, tmp_path
     settings = *LONG, "mesh={fsdp: 2}"
     with job(2, "train", run_file, *settings) as workers:
         wait_for_rows(tmp_path / "run", 7, workers[0])
-        workers[1].terminate()
+        for _ in range(50):  # schedulers repeat it
+            workers[1].terminate()
+            time.sleep(0.05)
         statuses, _, errors = ends(workers)
     step = read_metrics(tmp_path / "run")[-1]["step"]
     assert statuses == [143, 143] and f"saved step {step};" in errors[0]

@@ -150,3 +150,16 @@ def test_other_schemes_are_refused(run_file, key, tmp_path, monkeypatch):
     with pytest.raises(llm.UserError, match="only local paths and gs://"):
         train(run_file, f"{key}=nowhere://b/x")
     assert not list(tmp_path.glob("nowhere*"))
+
+
+def test_a_full_local_disk_leaves_the_shared_store_alone(run_file, objects, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    train(run_file, "data.cache_dir=fake://b/t")
+    stamps = {file: files.stamp(file) for file in objects.glob("t/*/*.bin")}
+    monkeypatch.setattr(buckets, "cache_folder", tmp_path.joinpath)
+    monkeypatch.setattr(buckets, "_copy", full)
+    with pytest.raises(OSError, match="No space"):
+        train(run_file, "data.cache_dir=fake://b/t")
+    assert len(stamps) == 4 and stamps == {file: files.stamp(file) for file in stamps}

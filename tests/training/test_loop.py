@@ -206,3 +206,27 @@ def test_the_choices_for_accelerators_give_the_same_losses(run_file, tmp_path, m
     jax.clear_caches()
     assert column(train(run_file, "train.seq_len=200")) == pytest.approx(column(on_cpu), rel=1e-4)
     jax.clear_caches()
+
+
+def test_a_restarted_job_goes_back_only_once(run_file, monkeypatch, capsys):
+    train(run_file)
+    monkeypatch.setenv("ROPEWALK_JOB", "17")
+    for expected in ("resuming after step 2", "the run is finished"):
+        train(run_file, from_step=2)
+        assert expected in capsys.readouterr().err
+
+
+def test_a_full_disk_under_tensorboard_is_an_error(run_file, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("tensorboardX.record_writer.RecordWriter.flush", full)
+    with pytest.raises(OSError, match="No space"):
+        train(run_file)
+
+
+def test_data_that_is_only_the_runs_own_output_is_refused(run_file, tmp_path):
+    (tmp_path / "run").mkdir()
+    write_jsonl(tmp_path / "run/metrics.jsonl", ["a"])
+    with pytest.raises(llm.UserError, match="only what the run itself wrote"):
+        train(run_file, f"data.train={tmp_path}/run")
