@@ -3,7 +3,7 @@ UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 PEERS := .peers
 
-.PHONY: install demo test test-cluster test-h100 test-peers lint peers constraints
+.PHONY: install demo test test-cluster test-kernels test-peers lint peers constraints
 
 install: .venv/.installed
 
@@ -20,9 +20,10 @@ test: install
 test-cluster: install
 	$(BIN)/pytest tests/cluster/test_*.py
 
-# Compiles for H100s, without one. CUDA's compiler (1.1 GB) gets an environment of its own.
-test-h100: .venv-h100/.installed
-	.venv-h100/bin/pytest -n 2 tests/h100/test_*.py
+# Interprets and compiles for accelerators, without one.
+# CUDA's compiler (1.1 GB) gets an environment of its own.
+test-kernels: .venv-h100/.installed
+	.venv-h100/bin/pytest -n 2 tests/kernels/test_*.py
 
 # Against transformers itself, on tiny models and on real ones, which it downloads (6 GB).
 test-peers: install $(PEERS)/torch

@@ -91,9 +91,13 @@ def devices() -> list[Any]:
     return list(cpu_lanes()[:1] or jax.devices())
 
 
+def target() -> Any:
+    """The kind of device that is compiled for: the current mesh's, which may only be described."""
+    return jax.sharding.get_abstract_mesh().abstract_device or devices()[0]
+
+
 def on_cpu() -> bool:
-    """Of the current mesh if there is one, whose devices may only be described."""
-    return (jax.sharding.get_abstract_mesh().abstract_device or devices()[0]).platform == "cpu"
+    return target().platform == "cpu"
 
 
 def cores() -> int:

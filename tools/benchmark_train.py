@@ -16,10 +16,12 @@ from typing import Any
 
 WORKERS = Path(__file__).parent / "peers"
 KEYS = ("width", "layers", "heads", "kv_heads", "head_size", "ffn_width", "vocab_size")
-KEYS += ("batch_size", "seq_len")
+KEYS += ("batch_size", "seq_len", "experts", "active")
 WORKLOADS = {
-    "dense": (384, 6, 6, 2, 64, 1024, 8192, 8, 512),
-    "1b": (2048, 20, 16, 4, 128, 7168, 32768, 32, 4096),
+    "dense": (384, 6, 6, 2, 64, 1024, 8192, 8, 512, 0, 0),
+    "moe": (384, 6, 6, 2, 64, 512, 8192, 8, 512, 16, 2),
+    "1b": (2048, 20, 16, 4, 128, 7168, 32768, 32, 4096, 0, 0),
+    "2b-moe": (2048, 12, 16, 4, 128, 3584, 32768, 32, 4096, 8, 2),
 }
 # What Ropewalk sets for itself. The peers gain from it too, so they are timed both ways.
 KEEP_MEMORY = ["MALLOC_ARENA_MAX=1", "MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=1099511627776"]

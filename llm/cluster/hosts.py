@@ -51,6 +51,7 @@ class _Job:
     client: Any = None
     """Of JAX's coordination service, which has a key-value store."""
     count, index, timeout = 1, 0, 600
+    joining = False
     activity: _Activity | None = None
     exchanges = itertools.count()
 
@@ -103,6 +104,7 @@ def _connect() -> None:
     if not (on_tpus or (member := membership.find(os.environ))):
         return
     sys.excepthook = _after_uncaught  # a failure to join is worth a restart too
+    _Job.joining = True
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     initialise = functools.partial(
         jax.distributed.initialize,
@@ -214,7 +216,7 @@ def abandon(status: int, cause: str) -> None:
 
     An orderly exit would wait for the others, which may be waiting for this one.
     """
-    if _Job.client:
+    if _Job.client or _Job.joining:
         threading.Timer(5, os._exit, [status]).start()  # the coordinator may not answer
         with contextlib.suppress(Exception):
             _Job.client.key_value_set(_FAILURE, json.dumps([index(), status, cause]))
@@ -233,7 +235,6 @@ def _after_uncaught(kind: type[BaseException], error: BaseException, trace: Any)
     with contextlib.suppress(OSError):
         traceback.print_exception(error)
     abandon(CRASHED, f"{kind.__name__}: {error}")
-    _exit(CRASHED)
 
 
 def _watch(ended: threading.Event) -> None:

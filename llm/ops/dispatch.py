@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from llm.ops import grouped
 from llm.ops.experts import Choice
-from llm.ops.grouped import grouped_matmul
 from llm.ops.matmul import PRODUCT
 from llm.sharding import AXES, WEIGHT_RULES, Axes, axes_of, on_each_shard, shards, spec
 
@@ -54,16 +54,31 @@ def _experts(
     rows: Float[Array, "R D"], numbers: Int[Array, "R"], weights: Weights, activate: Callable
 ) -> Float[Array, "R D"]:
     """Each row through its expert. A number past the last expert gives zeros."""
-    order = jnp.argsort(numbers)
-    back, sizes = jnp.argsort(order), jnp.bincount(numbers, length=len(weights["down"]))
-    rows = _permuted(rows, order, back)
+    backend, count = grouped.choose(rows.dtype, weights["down"].shape), len(weights["down"])
+    sizes, sources, slots = _seats(numbers, count, backend.ALIGNMENT)
+    multiply = functools.partial(grouped.grouped_matmul, backend, sizes=sizes)
+    rows = _moved(rows, sources, slots)
     products = {
-        name: checkpoint_name(grouped_matmul("RD,FD->RF", rows, weight, sizes), PRODUCT)
+        name: checkpoint_name(multiply(True, rows, weight), PRODUCT)
         for name, weight in weights.items()
         if name != "down"
     }
-    outputs = grouped_matmul("RF,FD->RD", activate(**products), weights["down"], sizes)
-    return _permuted(outputs, back, order)
+    return _moved(multiply(False, activate(**products), weights["down"]), slots, sources)
+
+
+def _seats(numbers: Array, count: int, alignment: int) -> tuple[Array, Array, Array]:
+    """Sorted by expert: the groups' sizes, the row in each slot, and the slot of each row.
+
+    An index past the end stands for none.
+    """
+    rows, order = len(numbers), jnp.argsort(numbers)
+    room = (rows + min(rows, count) * (alignment - 1)) // alignment * alignment
+    sizes = jnp.bincount(numbers, length=count)
+    spare = -sizes % alignment
+    shifts = jnp.append(spare.cumsum() - spare, room)
+    places = jnp.arange(rows) + shifts[numbers[order]]
+    sources = jnp.full(room, rows).at[places].set(order, mode="drop", unique_indices=True)
+    return sizes + spare, sources, jnp.zeros_like(order).at[order].set(places, unique_indices=True)
 
 
 def _exchange(
@@ -114,12 +129,15 @@ _sum_of_rounds.defvjp(lambda f, *saved: (_sum_of_rounds(f, *saved), saved), _rou
 
 
 @jax.custom_vjp
-def _permuted(x: Array, order: Array, back: Array) -> Array:
-    """Its gradient is a gather too, where JAX would scatter."""
-    return x[order]
+def _moved(x: Array, sources: Array, targets: Array) -> Array:
+    """No row is taken twice, so the gradient is a gather too, where JAX would scatter."""
+    return x.at[sources].get(mode="fill", fill_value=0)
 
 
-_permuted.defvjp(lambda x, order, back: (x[order], back), lambda back, dy: (dy[back], None, None))
+_moved.defvjp(
+    lambda x, *indices: (_moved(x, *indices), indices),
+    lambda indices, dy: (_moved(dy, *indices[::-1]), None, None),
+)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -14,6 +14,7 @@ from llm.errors import UserError
 from llm.model.config import Execution, ModelConfig
 from llm.model.cost import parameter_count
 from llm.model.transformer import Transformer
+from llm.ops.attention import WHOLE_ROWS_ONLY
 from llm.planning import memory
 from llm.planning.search import Option, Wishes, divisors, rank, undivided
 from llm.planning.work import Portion, Strategy, Work
@@ -49,7 +50,7 @@ def wishes_of(config: RunConfig) -> Wishes:
         config.train.micro_batch_size,
         None if config.remat == "auto" else config.remat,
         None if config.scan == "auto" else config.scan,
-        ring=config.attention in ("auto", "blockwise"),
+        ring=config.attention not in WHOLE_ROWS_ONLY,
     )
 
 

@@ -39,12 +39,13 @@ class Rehearsal(NamedTuple):
     memory: int
     """Bytes on each device."""
     collectives: list[Collective]
+    kernels: int
+    """Calls of our own, in the program's text."""
     seconds: float
 
 
 def rehearse(config: RunConfig, model: ModelConfig, dtype: str, strategy: Strategy) -> Rehearsal:
-    blockwise = config.replace(attention="blockwise")  # cuDNN needs a driver
-    trainer = trainer_for(blockwise, model, dtype, strategy)
+    trainer = trainer_for(config, model, dtype, strategy)
     mesh = build_mesh(strategy.mesh, h100s(strategy.mesh.size))
     row, started = config.objective.row_shape(config.train.seq_len), time.perf_counter()
 
@@ -59,6 +60,7 @@ def rehearse(config: RunConfig, model: ModelConfig, dtype: str, strategy: Strate
     return Rehearsal(
         sizes.argument_size_in_bytes + sizes.temp_size_in_bytes,
         collectives(step.as_text(), mesh),
+        step.as_text().count('custom_call_target="mosaic_gpu'),
         time.perf_counter() - started,
     )
 

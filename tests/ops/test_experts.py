@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llm.ops.dispatch import mix
 from llm.ops.experts import Choice
-from llm.ops.grouped import grouped_matmul
+from llm.ops.grouped import grouped_matmul, tiles
 from llm.sharding import MeshConfig, build_mesh, gathered
 from tests.support import assert_trees_close
 
@@ -29,7 +29,7 @@ def test_grouped_products_and_their_gradients(cuts):
     member = np.float32(
         np.searchsorted(sizes.cumsum(), np.arange(100), "right")[:, None] == np.arange(6)
     )
-    y, pull = jax.vjp(lambda x, w: grouped_matmul("RD,FD->RF", x, w, jnp.int32(sizes)), x, weights)
+    y, pull = jax.vjp(lambda x, w: grouped_matmul(tiles, True, x, w, jnp.int32(sizes)), x, weights)
     expected = (
         np.einsum("re,rd,efd->rf", member, x, weights),
         np.einsum("re,rf,efd->rd", member, dy, weights),
@@ -41,7 +41,9 @@ def test_grouped_products_and_their_gradients(cuts):
 @pytest.mark.parametrize(
     "mesh", [{}, {"expert": 8}, {"expert": 2, "fsdp": 2, "tensor": 2}], ids=str
 )
-def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh):
+@pytest.mark.parametrize("alignment", [1, 16])
+def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh, alignment, monkeypatch):
+    monkeypatch.setattr(tiles, "ALIGNMENT", alignment)
     experts, dy = np.broadcast_to(np.int32([15, 14]), (8, 20, 2)), normal(8, 20, 4)
     inputs = normal(8, 20, 4), normal(8, 20, 2), {"up": normal(16, 6, 4), "down": normal(16, 6, 4)}
 

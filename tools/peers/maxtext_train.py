@@ -48,6 +48,10 @@ def main(workload: dict[str, Any], scratch: str) -> None:
     settings: dict[str, Any] = dict(pair.split("=") for pair in SETTINGS.split())
     settings |= {theirs: workload[ours] for ours, theirs in KEYS.items()}
     settings["gradient_accumulation_steps"] = workload["batch_size"] // workload["micro_batch_size"]
+    if experts := workload["experts"]:
+        settings |= {"decoder_block": "mixtral", "num_experts": experts}
+        settings |= {"num_experts_per_tok": workload["active"]}
+        settings |= {"base_moe_mlp_dim": workload["ffn_width"]}
     # An empty compilation cache keeps compile_seconds comparable between runs.
     settings |= {"run_name": "peer", "base_output_directory": scratch, "jax_cache_dir": scratch}
     settings |= workload.get("options", {})

@@ -37,6 +37,8 @@ def write_run(workload: dict[str, Any], folder: Path) -> Path:
         "model": {key: workload[key] for key in shape},
         "train": {key: workload[key] for key in ("batch_size", "seq_len")},
     }
+    if workload["experts"]:
+        run["model"]["experts"] = {"count": workload["experts"], "active": workload["active"]}
     (folder / "run.yaml").write_text(json.dumps(run))
     return folder / "run.yaml"
 

@@ -1,4 +1,4 @@
-"""Benchmark worker that times a transformers Llama under `torch.compile`.
+"""Benchmark worker that times a transformers Llama or Mixtral, by default under `torch.compile`.
 
 It prints a RESULT line once warm, then one for each step count read from stdin.
 """
@@ -13,7 +13,15 @@ import transformers
 
 
 def main(workload: dict[str, Any]) -> None:
-    config = transformers.LlamaConfig(
+    family, experts = transformers.LlamaConfig, {}
+    if workload["experts"]:
+        family = transformers.MixtralConfig
+        experts = {
+            "num_local_experts": workload["experts"],
+            "num_experts_per_tok": workload["active"],
+        }
+        experts["experts_implementation"] = workload["torch_experts"]
+    config = family(
         vocab_size=workload["vocab_size"],
         hidden_size=workload["width"],
         intermediate_size=workload["ffn_width"],
@@ -23,11 +31,12 @@ def main(workload: dict[str, Any]) -> None:
         head_dim=workload["head_size"],
         tie_word_embeddings=True,
         use_cache=False,
+        **experts,
     )
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.LlamaForCausalLM(config).to(device)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    compiled = torch.compile(model, dynamic=False)
+    compiled = torch.compile(model, dynamic=False) if workload["compile"] else model
     shape = (workload["batch_size"], workload["seq_len"])
     parts = torch.randint(config.vocab_size, shape).to(device).split(workload["micro_batch_size"])
 

@@ -1,28 +1,34 @@
-"""One attention signature over several back ends."""
+"""One attention signature over several back ends.
+
+A back end is a module with `objection`, and with `attend` or with the pair `forward` and `backward`.
+Only the pair can serve a row that is split over devices.
+"""
 
 import functools
+import importlib
 import logging
 import math
-from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from llm import hardware
 from llm.errors import UserError
-from llm.ops.attention import blockwise, cudnn, reference, ring
+from llm.ops import trust
+from llm.ops.attention import ring, trial
+from llm.ops.attention.blockwise import ATTENDED
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.sharding import axes_of, on_each_shard, place, shards
 
 log = logging.getLogger(__name__)
 
-type Backend = Literal["auto", "cudnn", "blockwise", "reference"]
-_BACKENDS: dict[str, Callable[..., Array]] = {
-    "cudnn": cudnn.attend,
-    "blockwise": blockwise.attend,
-    "reference": reference.attend,
-}
+type Backend = Literal["auto", "hopper", "tpu", "cudnn", "blockwise", "reference"]
+WHOLE_ROWS_ONLY = ("cudnn", "reference")
+_FASTEST_FIRST = {"gpu": ("hopper", "cudnn"), "tpu": ("tpu",)}
 
 
 def attention(
@@ -39,28 +45,72 @@ def attention(
     if kv_heads % parts:
         repeat = functools.partial(jnp.repeat, repeats=parts // math.gcd(kv_heads, parts), axis=2)
         k, v = map(on_each_shard(repeat, ["BS"], "BS"), (k, v))
-    if mask.in_ring or (mask.offsets is not None and axes_of("S", k.shape[1])):
-        if backend not in ("auto", "blockwise"):
-            raise UserError(
-                f"{backend} attention cannot run over mesh.context; use attention: auto"
-            )
-        attend, t, s = (ring.attend, "T", "S") if mask.in_ring else (ring.attend_cache, "R", "S")
+    split = mask.in_ring or (mask.offsets is not None and bool(axes_of("S", k.shape[1])))
+    if split:
+        way, t, s = (ring.attend, "T", "S") if mask.in_ring else (ring.attend_cache, "R", "S")
     else:
         placed = mask.causal or mask.window or scoring.bias  # a query must know its index
-        attend, t, s = _BACKENDS[_choose(backend, q, mask, scoring)], "R" if placed else "T", "R"
+        way, t, s = attend_with, "R" if placed else "T", "R"
+
+    def on_shard(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
+        return way(_choose(backend, split, q, k, mask, scoring), q, k, v, mask, scoring)
+
     offsets = None if mask.offsets is None else "B"
     masks = Mask(f"B{t}", f"B{s}", offsets, mask.causal, mask.window, mask.in_ring)  # type: ignore[arg-type]
     inputs = [f"B{t}N", f"B{s}K", f"B{s}K", masks, "RN"]
-    return place(on_each_shard(attend, inputs, f"B{t}N")(q, k, v, mask, scoring), "BTN")
+    return place(on_each_shard(on_shard, inputs, f"B{t}N")(q, k, v, mask, scoring), "BTN")
 
 
-def _choose(backend: Backend, q: Array, mask: Mask, scoring: Scoring) -> str:
-    if backend == "auto":
-        backend = "blockwise" if cudnn.objection(q, mask, scoring) else "cudnn"
-        _log_once(backend)
-    elif backend == "cudnn" and (reason := cudnn.objection(q, mask, scoring)):
-        raise UserError(f"cudnn attention cannot run here: {reason}; use attention: auto")
-    return backend
+def attend_with(backend: Any, *operands: Any) -> Array:
+    return backend.attend(*operands) if hasattr(backend, "attend") else _attend(backend, *operands)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(backend: Any, *operands: Any) -> Array:
+    return backend.forward(*operands)[0]
+
+
+def _forward(backend: Any, *operands: Any) -> tuple[Array, tuple]:
+    output, log_mass = (checkpoint_name(x, ATTENDED) for x in backend.forward(*operands))
+    return output, (*operands, output, log_mass)
+
+
+def _backward(backend: Any, saved: tuple, doutput: Array) -> tuple:
+    dq, dk, dv, dscoring = backend.backward(*saved, doutput)
+    return dq, dk, dv, None, dscoring
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _choose(name: str, split: bool, *call: Any) -> Any:
+    if name == "auto":
+        fast = _FASTEST_FIRST.get(hardware.target().platform, ())
+        name = next((each for each in fast if not _objection(each, split, *call)), "blockwise")
+        _log_once(name)
+    elif reason := _objection(name, split, *call):
+        raise UserError(f"{name} attention cannot run here: {reason}; use attention: auto")
+    return _module(name)
+
+
+def _objection(
+    name: str, split: bool, q: Array, k: Array, mask: Mask, scoring: Scoring
+) -> str | None:
+    if split and name in WHOLE_ROWS_ONLY:
+        return "it cannot work over mesh.context"
+    if name in ("blockwise", "reference"):
+        return None
+    backend = _module(name)
+    if (reason := backend.objection(q, k, mask, scoring)) or name == "cudnn":
+        return reason
+    features = mask.causal, bool(mask.window), bool(scoring.cap), bool(scoring.bias)
+    variant = trial.Variant(q.shape[3], backend.is_short(q, k), *features)
+    attend = functools.partial(attend_with, backend)
+    return trust.objection(f"{name} attention", variant, lambda: trial.compare(attend, variant))
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")  # Pallas is slow to import
 
 
 @functools.cache

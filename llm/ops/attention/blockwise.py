@@ -15,13 +15,12 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from llm import hardware
-from llm.ops.attention.mask import Mask
+from llm.ops.attention import blocks
+from llm.ops.attention.mask import HIDDEN, Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.matmul import dot
 
 ATTENDED = "attended"  # the name by which rematerialisation keeps the results
-_HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
-_LARGEST = jnp.iinfo(jnp.int32).max
 
 
 def block_size() -> int:
@@ -63,13 +62,10 @@ def backward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, *rows: 
 
 def _padded(block: int, mask: Mask, *arrays: Array) -> tuple:
     """The arrays and then the mask, in whole blocks."""
-
-    def pad(x: Array) -> Array:
-        extra = -x.shape[1] % min(block, x.shape[1])
-        return jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
-
-    segments = pad(mask.query_segments), pad(mask.key_segments)
-    return *map(pad, arrays), Mask(*segments, mask.offsets, mask.causal, mask.window)
+    sizes = (min(block, x.shape[1]) for x in (mask.query_segments, mask.key_segments))
+    return *(blocks.padded(x, min(block, x.shape[1])) for x in arrays), blocks.padded_mask(
+        mask, *sizes
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -91,9 +87,9 @@ def _forward(
             seen = dot("BTS,BSH->BTH", odds.astype(v.dtype), _key_block(v, j, block))
             return output * decay + seen, new_peak, mass * decay + odds.sum(-1, keepdims=True)
 
-        # With the peak starting above _HIDDEN, hidden keys get odds of exactly zero.
+        # With the peak starting above HIDDEN, hidden keys get odds of exactly zero.
         column = jnp.zeros((*queries.segments.shape, 1))
-        start = jnp.zeros(queries.values.shape), column + _HIDDEN / 2, column
+        start = jnp.zeros(queries.values.shape), column + HIDDEN / 2, column
         output, peak, mass = jax.lax.fori_loop(queries.first, queries.stop, visit, start)
         mass = jnp.where(mass == 0, 1, mass)
         return (output / mass).astype(q.dtype), peak + jnp.log(mass)
@@ -163,7 +159,7 @@ def _hide(logits: Array, queries: _Queries, j: Array, mask: Mask) -> Array:
     segments = jax.lax.dynamic_slice_in_dim(mask.key_segments, j * size, size, axis=1)
     segments = jnp.repeat(segments, len(logits) // len(segments), axis=0)
     allowed = mask.allows(queries.segments, queries.indices, segments, j * size + jnp.arange(size))
-    return jnp.where(allowed, logits, _HIDDEN)
+    return jnp.where(allowed, logits, HIDDEN)
 
 
 def _key_block(x: Array, j: Array, block: int) -> Array:
@@ -172,8 +168,8 @@ def _key_block(x: Array, j: Array, block: int) -> Array:
     return _fold(jax.lax.dynamic_slice_in_dim(x, j * size, size, axis=1), x.shape[2], block)[0]
 
 
-def _add_at(blocks: Array, j: Array, term: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[j] + term, j, axis=0)
+def _add_at(stack: Array, j: Array, term: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, stack[j] + term, j, axis=0)
 
 
 def _split_queries(q: Array, mask: Mask, kv_heads: int, block: int) -> _Queries:
@@ -184,23 +180,8 @@ def _split_queries(q: Array, mask: Mask, kv_heads: int, block: int) -> _Queries:
             ..., 0
         ]
 
-    def extremes(x: Array, segments: Array) -> tuple[Array, Array]:
-        """[blocks, B] least and greatest of `x`, padding aside."""
-        x, real = (y.reshape(len(x), -1, min(block, x.shape[1])) for y in (x, segments != 0))
-        return x.min(-1, where=real, initial=_LARGEST).T, x.max(-1, where=real, initial=-1).T
-
-    keys = mask.key_segments
-    key_low, key_high = extremes(keys, keys)
-    key_start, key_end = extremes(jnp.broadcast_to(jnp.arange(keys.shape[1]), keys.shape), keys)
-
-    def key_range(low: Array, high: Array, start: Array, end: Array) -> tuple[Array, Array]:
-        overlap = (low <= key_high) & (high >= key_low)
-        live = (overlap & mask.in_reach(start - key_end, end - key_start)).any(-1)
-        blocks = jnp.arange(len(live))
-        return blocks.min(where=live, initial=len(live)), blocks.max(where=live, initial=-1) + 1
-
-    segments = mask.query_segments
-    ranges = jax.vmap(key_range)(*extremes(segments, segments), *extremes(indices, segments))
+    segments, sizes = mask.query_segments, (min(block, x.shape[1]) for x in (q, mask.key_segments))
+    ranges = blocks.span(blocks.classify(mask, *sizes)[0].any(0))
     values = _fold(q, kv_heads, block)
     return _Queries(values, for_each_head(segments), for_each_head(indices), *ranges)
 

@@ -13,7 +13,7 @@ from llm.ops.attention.scoring import Scoring
 MAX_LENGTH = 8192  # where the mask takes 128 MiB a row
 
 
-def objection(q: Array, mask: Mask, scoring: Scoring) -> str | None:
+def objection(q: Array, k: Array, mask: Mask, scoring: Scoring) -> str | None:
     """Why this back end cannot take the call, if it cannot."""
     _, length, _, head_size = q.shape
     device = hardware.devices()[0]
@@ -27,7 +27,7 @@ def objection(q: Array, mask: Mask, scoring: Scoring) -> str | None:
         return "it needs dtype bfloat16"
     if head_size % 8 or head_size > 128:
         return "it needs a head size that is a multiple of 8, up to 128"
-    if mask.offsets is not None or mask.key_segments.shape[1] != length:
+    if mask.offsets is not None or k.shape[1] != length:
         return "it needs as many keys as queries, and no KV cache"
     if scoring.bias or scoring.cap:
         return "it takes no position bias or soft cap"

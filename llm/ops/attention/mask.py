@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+HIDDEN = -1e30
+"""The logit of a key that is not seen. It is finite, so a query that sees none gives no NaN."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Mask:
         segments = self.query_segments
         offsets = 0 if self.offsets is None else self.offsets[:, None]
         return jnp.zeros_like(segments) + jnp.arange(segments.shape[1]) + offsets
+
+    def matching_segments(self) -> Int[Array, "B T"]:
+        """The queries', such that padding equals no key's."""
+        return jnp.where(self.query_segments == 0, -1, self.query_segments)
 
     def in_reach(self, least: Array, most: Array) -> Array:
         """Whether any distance from `least` to `most` (query index minus key index) is allowed."""

@@ -6,6 +6,7 @@ stays where it is, and the queries go to it.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from llm.ops.attention import blockwise
+from llm.ops.attention.blockwise import ATTENDED
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.sharding import on_each_shard
@@ -45,42 +46,44 @@ def dealt(tree: Any, undo: bool = False) -> Any:
     return jax.tree.map(on_each_shard(move, ["BT"], "BT"), tree)
 
 
-def attend_cache(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
+def attend_cache(backend: Any, q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
     """Each device has all the queries, and one run of the keys."""
     assert mask.offsets is not None
     mask = dataclasses.replace(mask, offsets=mask.offsets - jax.lax.axis_index(AXIS) * k.shape[1])
-    output, log_mass = blockwise.forward(q, k, v, mask, scoring)
+    output, log_mass = backend.forward(q, k, v, mask, scoring)
     share = jnp.exp(log_mass - jax.lax.pmax(log_mass, AXIS))
     output, mass = jax.lax.psum((output * share, share), AXIS)
     return (output / mass).astype(q.dtype)
 
 
-@jax.custom_vjp
-def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attend(backend: Any, q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
     """On one device's part of rows in the ring's order."""
-    return _forward(q, k, v, mask, scoring)[0]
+    return _forward(backend, q, k, v, mask, scoring)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple[Array, tuple]:
+def _forward(
+    backend: Any, q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring
+) -> tuple[Array, tuple]:
     def visit(rows: Array, total: tuple, keys: tuple, _: None, pair: Mask) -> tuple:
-        output, log_mass = blockwise.forward(rows, keys[0], keys[1], pair, scoring)
+        output, log_mass = backend.forward(rows, keys[0], keys[1], pair, scoring)
         merged = jnp.logaddexp(total[1], log_mass)
         output = total[0] * jnp.exp(total[1] - merged) + output * jnp.exp(log_mass - merged)
         return (output, merged), None
 
     nothing = jnp.zeros(q.shape), jnp.full((*q.shape[:3], 1), -jnp.inf)
     (output, log_mass), _ = _each_pair(visit, mask, q, nothing, (k, v), None)
-    output = checkpoint_name(output.astype(q.dtype), blockwise.ATTENDED)
-    log_mass = checkpoint_name(log_mass, blockwise.ATTENDED)
+    output = checkpoint_name(output.astype(q.dtype), ATTENDED)
+    log_mass = checkpoint_name(log_mass, ATTENDED)
     return output, (q, k, v, mask, scoring, output, log_mass)
 
 
-def _backward(saved: tuple, doutput: Array) -> tuple:
+def _backward(backend: Any, saved: tuple, doutput: Array) -> tuple:
     q, k, v, mask, scoring, output, log_mass = saved
 
     def visit(rows: tuple, total: tuple, keys: tuple, dkeys: tuple, pair: Mask) -> tuple:
         (q, *results), (k, v) = rows, keys
-        dq, dk, dv, dscoring = blockwise.backward(q, k, v, pair, scoring, *results)
+        dq, dk, dv, dscoring = backend.backward(q, k, v, pair, scoring, *results)
         more = (dq, jax.tree.map(lambda x: x[None, None], dscoring)), (dk, dv)
         return jax.tree.map(jnp.add, (total, dkeys), more)
 

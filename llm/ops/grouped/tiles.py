@@ -1,59 +1,33 @@
-"""Products in which each group of consecutive rows has a matrix of its own.
-
-`jax.lax.ragged_dot` multiplies every row by every matrix on a CPU, and by default on a GPU. Here a
-loop takes a tile of one group's rows at a time, so the work follows the rows however they are
-grouped.
-"""
+"""Grouped products in plain XLA: a loop takes a tile of one group's rows at a time."""
 
 import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import Array
 
 from llm import hardware
-from llm.ops.matmul import dot, terms
+from llm.ops.matmul import dot
+
+ALIGNMENT = 1
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def grouped_matmul(
-    equation: str, x: Float[Array, "R _"], weights: Float[Array, "E F D"], sizes: Int[Array, "E"]
-) -> Float[Array, "R _"]:
-    """`equation` is that of one group, as in "RD,FD->RF". Rows after the last group give zeros."""
-    return _product(equation, x, weights, sizes)
-
-
-def _forward(equation: str, *operands: Array) -> tuple[Array, tuple]:
-    return _product(equation, *operands), operands
-
-
-def _backward(equation: str, saved: tuple, dy: Array) -> tuple[Array, Array, None]:
-    x, weights, sizes = saved
-    given, matrix, result = terms(equation)
-    dx = _product(f"{result},{matrix}->{given}", dy, weights, sizes)
-    left, right = (x, dy) if given[1] == matrix[0] else (dy, x)
-    return dx, _outer(left, right, sizes).astype(weights.dtype), None
-
-
-grouped_matmul.defvjp(_forward, _backward)
-
-
-@functools.partial(jax.jit, static_argnums=0)  # traced once for all layers
-def _product(equation: str, x: Array, weights: Array, sizes: Array) -> Array:
-    _, matrix, result = terms(equation)
+@functools.partial(jax.jit, static_argnames="transposed")  # traced once for all layers
+def product(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
+    equation = "RD,FD->RF" if transposed else "RF,FD->RD"
 
     def write(y: Array, group: Array, start: Array, inside: Array) -> Array:
         rows, old = (jax.lax.dynamic_slice_in_dim(z, start, len(inside)) for z in (x, y))
         new = dot(equation, rows, weights[group].astype(x.dtype), dtype=x.dtype)
         return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(inside, new, old), start, 0)
 
-    zeros = jnp.zeros((len(x), weights.shape[1 + matrix.index(result[1])]), x.dtype)
+    zeros = jnp.zeros((len(x), weights.shape[1 if transposed else 2]), x.dtype)
     return _each_tile(write, zeros, sizes, len(x))
 
 
 @jax.jit
-def _outer(left: Array, right: Array, sizes: Array) -> Array:
+def outer(left: Array, right: Array, sizes: Array) -> Array:
     """[E, F, D]: each group's rows of `left`, transposed, times its rows of `right`."""
 
     def add(total: Array, group: Array, start: Array, inside: Array) -> Array:
