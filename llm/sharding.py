@@ -173,6 +173,13 @@ def on_each_shard[F: Callable[..., Any]](function: F, inputs: Sequence[Any], out
     return mapped  # type: ignore[return-value]
 
 
+def added(parts: jax.Array, leading: int = 1) -> jax.Array:
+    """The sum of the devices' parts of a result, which its leading dimensions tell apart."""
+    if math.prod(parts.shape[:leading]) == 1:  # XLA:CPU would spend a slow pass on it
+        return parts[(0,) * leading]
+    return parts.sum(tuple(range(leading)))
+
+
 def _open_axes() -> dict[str, int]:
     """The axes of the current mesh that split anything, and that no `shard_map` has taken."""
     mesh = jax.sharding.get_abstract_mesh()

@@ -55,18 +55,27 @@ class Worker:
         self.process.communicate()
 
 
-def contenders(args: argparse.Namespace) -> dict[str, tuple[list[Any], int | None]]:
-    """Each one's command and micro-batch size."""
-    found = {"ropewalk": ([sys.executable, WORKERS / "ropewalk_train.py"], None)}
+def contenders(args: argparse.Namespace, experts: bool) -> dict[str, tuple[list[Any], dict]]:
+    """Each one's command and settings."""
+    found = {"ropewalk": ([sys.executable, WORKERS / "ropewalk_train.py"], {})}
     if not args.peers:
         return found
     torch = [args.peers / "torch/bin/python", WORKERS / "transformers_train.py"]
     # MaxText looks for cloud services unless it has no network.
     maxtext = ["unshare", "-rn", args.peers / "maxtext/bin/python", WORKERS / "maxtext_train.py"]
-    for label, setting in {"": [], ", tuned malloc": KEEP_MEMORY}.items():
-        for micro in args.torch_micro_batch:
-            found[f"torch.compile, micro-batch {micro}{label}"] = (["env", *setting, *torch], micro)
-        found[f"MaxText, micro-batch 1{label}"] = (["env", *setting, *maxtext], 1)
+    peers = {}
+    for micro in args.torch_micro_batch or ([4, 8] if experts else [2, 4]):
+        settings = {"micro_batch_size": micro, "compile": True}
+        peers[f"torch.compile, micro-batch {micro}"] = torch, settings
+    peers["MaxText, micro-batch 1"] = maxtext, {"micro_batch_size": 1}
+    if experts:
+        peers["transformers, micro-batch 8"] = torch, {"micro_batch_size": 8, "compile": False}
+        settings = {"micro_batch_size": 1, "options": {"sparse_matmul": False}}
+        peers["MaxText, dense experts"] = maxtext, settings
+    else:  # those with experts are too large to keep twice
+        found |= peers
+    for label, (command, settings) in peers.items():
+        found[f"{label}, tuned malloc"] = ["env", *KEEP_MEMORY, *command], settings
     return found
 
 
@@ -75,7 +84,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for Ropewalk's run file, as key=value")
     parser.add_argument("--workload", choices=WORKLOADS, help="dense on a CPU, otherwise 1b")
     parser.add_argument("--peers", type=Path, help="the folder of the peers' environments")
-    parser.add_argument("--torch-micro-batch", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--torch-micro-batch", type=int, nargs="+")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--steps", type=int, default=3, help="in each turn")
     for key in KEYS:
@@ -89,9 +98,9 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         workers = {}
-        for label, (command, micro) in contenders(args).items():
+        for label, (command, settings) in contenders(args, bool(workload["experts"])).items():
             print(f"starting {label}", file=sys.stderr)
-            job = workload | {"micro_batch_size": micro, "overrides": args.overrides}
+            job = workload | settings | {"overrides": args.overrides}
             workers[label] = stack.enter_context(contextlib.closing(Worker(command, job)))
         for _ in range(args.rounds):
             for worker in workers.values():

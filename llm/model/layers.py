@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from llm.model.config import ModelConfig
 from llm.model.weights import INIT_STD, Weight
 from llm.ops.matmul import PRODUCT, matmul, terms
-from llm.sharding import axes_of, gathered, on_each_shard, place
+from llm.sharding import added, axes_of, gathered, on_each_shard, place
 
 
 def residual_std(config: ModelConfig) -> float:
@@ -27,7 +27,7 @@ def look_up(table: Array, ids: Array) -> Array:
             None
         ]
 
-    return on_each_shard(own_rows, ["V", "BT"], "VBT")(table, ids).sum(0)
+    return added(on_each_shard(own_rows, ["V", "BT"], "VBT")(table, ids))
 
 
 class Linear(nn.Module):

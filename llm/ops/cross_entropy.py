@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from llm.ops.attention.scoring import soft_cap
 from llm.ops.matmul import dot, project
-from llm.sharding import Axes, axes_of, on_each_shard, place, spec_of
+from llm.sharding import Axes, added, axes_of, on_each_shard, place, spec_of
 
 # Each chunk reads and writes the table's gradient, which its products must outweigh.
 CPU_CHUNK, ACCELERATOR_CHUNK = 512, 4096
@@ -73,8 +73,8 @@ def _forward(
     sums, dhidden, dreadout = on_each_shard(
         on_shard, ["BT", "V", "BT", "BT"], ("BT", "VBT", "BTV")
     )(hidden, rounded, targets, weights)
-    dreadout = jax.tree.map(lambda d, x: place(d.sum((0, 1)), spec_of(x)), dreadout, readout)
-    return sums.sum((0, 1)), (place(dhidden.sum(0), spec_of(hidden)), dreadout)
+    dreadout = jax.tree.map(lambda d, x: place(added(d, 2), spec_of(x)), dreadout, readout)
+    return added(sums, 2), (place(added(dhidden), spec_of(hidden)), dreadout)
 
 
 def _on_shard(

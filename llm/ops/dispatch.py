@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from llm.ops import grouped
 from llm.ops.experts import Choice
 from llm.ops.matmul import PRODUCT
-from llm.sharding import AXES, WEIGHT_RULES, Axes, axes_of, on_each_shard, shards, spec
+from llm.sharding import AXES, WEIGHT_RULES, Axes, added, axes_of, on_each_shard, shards, spec
 
 ROUND_SHARE = 1.25
 """What one round carries to each device, relative to an even share."""
@@ -46,8 +46,7 @@ def mix(
             mixed = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
         return mixed.astype(x.dtype).reshape(1, *x.shape)
 
-    parts = on_each_shard(on_shard, ["BT", "BT", "efd"], "FBT")(x, choice, weights)
-    return parts.sum(0)
+    return added(on_each_shard(on_shard, ["BT", "BT", "efd"], "FBT")(x, choice, weights))
 
 
 def _experts(

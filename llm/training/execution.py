@@ -25,6 +25,7 @@ from llm.training.step import Trainer
 log = logging.getLogger(__name__)
 
 _CPU_TOKENS = 512  # a CPU is fastest when a micro-batch's activations stay in its cache
+_CPU_EXPERT_ROWS = 256  # but an expert needs so many to repay reading its weights
 
 
 class Plan(NamedTuple):
@@ -67,7 +68,7 @@ def plan(config: RunConfig, model: ModelConfig) -> Plan:
     if dtype == "auto":
         dtype = "bfloat16" if hardware.has_bfloat16() else "float32"
     device = hardware.accelerator()
-    best = _best(work_of(config, model, dtype), device, _suited(wishes_of(config)))
+    best = _best(work_of(config, model, dtype), device, _suited(wishes_of(config), model))
     lanes = hardware.cpu_lanes()[: best.strategy.mesh.size]
     if (least := best.memory.state * 4 / 3) > device.memory:
         raise UserError(
@@ -104,7 +105,7 @@ def _remedy(config: RunConfig, plan: Plan) -> str:
     used = memory.estimate(Portion(work, plan.strategy)).total
     # A CPU's lanes are not the user's to choose.
     mesh = plan.strategy.mesh if hardware.cpu_lanes() else None
-    wishes = _suited(Wishes(mesh, ring=wishes_of(config).ring))
+    wishes = _suited(Wishes(mesh, ring=wishes_of(config).ring), work.model)
     options = rank(work, plan.device, plan.mesh.size, wishes)
     leanest = min(option.memory.total for option in options)
     if leanest >= used:
@@ -125,9 +126,12 @@ def overrides(strategy: Strategy) -> list[str]:
     ]
 
 
-def _suited(wishes: Wishes) -> Wishes:
-    on_cpu = wishes._replace(most_tokens=_CPU_TOKENS, scan=bool(wishes.scan))
-    return on_cpu if hardware.on_cpu() else wishes
+def _suited(wishes: Wishes, model: ModelConfig) -> Wishes:
+    if not hardware.on_cpu():
+        return wishes
+    experts = model.experts
+    for_experts = _CPU_EXPERT_ROWS * experts.count // experts.active if experts else 0
+    return wishes._replace(most_tokens=max(_CPU_TOKENS, for_experts), scan=bool(wishes.scan))
 
 
 def _best(work: Work, device: Accelerator, wishes: Wishes) -> Option:

@@ -20,7 +20,7 @@ def main(workload: dict[str, Any]) -> None:
             "num_local_experts": workload["experts"],
             "num_experts_per_tok": workload["active"],
         }
-        experts["experts_implementation"] = workload["torch_experts"]
+        experts["experts_implementation"] = "grouped_mm"  # faster than its loop
     config = family(
         vocab_size=workload["vocab_size"],
         hidden_size=workload["width"],

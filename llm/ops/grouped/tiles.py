@@ -1,7 +1,6 @@
 """Grouped products in plain XLA: a loop takes a tile of one group's rows at a time."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,41 +14,49 @@ ALIGNMENT = 1
 
 @functools.partial(jax.jit, static_argnames="transposed")  # traced once for all layers
 def product(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
-    equation = "RD,FD->RF" if transposed else "RF,FD->RD"
+    equation, tile = "RD,FD->RF" if transposed else "RF,FD->RD", _tile(len(x), len(sizes))
+    ends = sizes.cumsum()
 
-    def write(y: Array, group: Array, start: Array, inside: Array) -> Array:
-        rows, old = (jax.lax.dynamic_slice_in_dim(z, start, len(inside)) for z in (x, y))
-        new = dot(equation, rows, weights[group].astype(x.dtype), dtype=x.dtype)
-        return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(inside, new, old), start, 0)
+    def add_group(group: Array, y: Array) -> Array:
+        def write(n: Array, y: Array) -> Array:
+            start, inside = _window(
+                len(x), tile, ends[group] - sizes[group] + n * tile, ends[group]
+            )
+            rows, old = (jax.lax.dynamic_slice_in_dim(z, start, tile) for z in (x, y))
+            new = dot(equation, rows, weights[group].astype(x.dtype), dtype=x.dtype)
+            return jax.lax.dynamic_update_slice_in_dim(y, jnp.where(inside, new, old), start, 0)
+
+        return jax.lax.fori_loop(0, -(-sizes[group] // tile), write, y)
 
     zeros = jnp.zeros((len(x), weights.shape[1 if transposed else 2]), x.dtype)
-    return _each_tile(write, zeros, sizes, len(x))
+    return jax.lax.fori_loop(0, len(sizes), add_group, zeros)
 
 
 @jax.jit
 def outer(left: Array, right: Array, sizes: Array) -> Array:
     """[E, F, D]: each group's rows of `left`, transposed, times its rows of `right`."""
+    tile = _tile(len(left), len(sizes))
 
-    def add(total: Array, group: Array, start: Array, inside: Array) -> Array:
-        a, b = (jax.lax.dynamic_slice_in_dim(z, start, len(inside)) for z in (left, right))
-        term = dot("RF,RD->FD", jnp.where(inside, a, 0), b)
-        return jax.lax.dynamic_update_index_in_dim(total, total[group] + term, group, 0)
+    def of_group(bounds: tuple[Array, Array]) -> Array:
+        size, end = bounds
 
-    return _each_tile(add, jnp.zeros((len(sizes), left.shape[1], right.shape[1])), sizes, len(left))
+        def term(n: Array | int) -> Array:
+            start, inside = _window(len(left), tile, end - size + n * tile, end)
+            a, b = (jax.lax.dynamic_slice_in_dim(z, start, tile) for z in (left, right))
+            return dot("RF,RD->FD", jnp.where(inside, a, 0), b)
+
+        return jax.lax.fori_loop(1, -(-size // tile), lambda n, total: total + term(n), term(0))
+
+    return jax.lax.map(of_group, (sizes, sizes.cumsum()))
 
 
-def _each_tile(visit: Callable[..., Array], state: Array, sizes: Array, rows: int) -> Array:
-    """Calls `visit(state, group, first row, [tile, 1] whether each row is to be counted)`."""
-    usual = -(-rows * 5 // (4 * len(sizes) * 16)) * 16  # holds a group of a little above the mean
-    tile = min(rows, usual, 256 if hardware.on_cpu() else 2048)
-    ends, tiles = sizes.cumsum(), -(-sizes // tile)
-    tile_ends = tiles.cumsum()
+def _tile(rows: int, groups: int) -> int:
+    usual = -(-rows * 5 // (4 * groups * 16)) * 16  # holds a group of a little above the mean
+    return min(rows, usual, 512 if hardware.on_cpu() else 2048)
 
-    def step(n: Array, state: Array) -> Array:
-        group = (tile_ends <= n).sum()
-        first = ends[group] - sizes[group] + (n - tile_ends[group] + tiles[group]) * tile
-        start = jnp.minimum(first, rows - tile)
-        index = start + jnp.arange(tile)[:, None]
-        return visit(state, group, start, (index >= first) & (index < ends[group]))
 
-    return jax.lax.fori_loop(0, tile_ends[-1], step, state)
+def _window(rows: int, tile: int, first: Array, end: Array) -> tuple[Array, Array]:
+    """Where a tile that holds row `first` starts, and [tile, 1] which of its rows are wanted."""
+    start = jnp.minimum(first, rows - tile)
+    index = start + jnp.arange(tile)[:, None]
+    return start, (index >= first) & (index < end)
