@@ -39,7 +39,6 @@ class Timed:
         self._step, self._inputs = step.lower(*inputs).compile(), inputs
         self.scratch = self._step.memory_analysis().temp_size_in_bytes
         self.seconds: list[float] = []
-        jax.block_until_ready(self._step(*inputs))
 
     def time(self, steps: int) -> None:
         start = time.perf_counter()
@@ -50,9 +49,11 @@ class Timed:
 
 def in_turns(contenders: list[Any], rounds: int, steps: int) -> list[float]:
     """Each one's time relative to the first's."""
-    for _ in range(rounds):
+    for _ in range(1 + rounds):
         for each in contenders:
             each.time(steps)
+    for each in contenders:
+        del each.seconds[0]  # in which the heap still grows
     return [float(np.median(np.divide(each.seconds, contenders[0].seconds))) for each in contenders]
 
 

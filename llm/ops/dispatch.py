@@ -43,7 +43,8 @@ def mix(
             mixed = _exchange(experts, rows, numbers, gates, weights)
         else:
             outputs = experts(jnp.repeat(rows, numbers.shape[1], 0), numbers.ravel(), weights)
-            mixed = (outputs.reshape(*gates.shape, -1) * gates[..., None]).sum(1)
+            parts = outputs.reshape(*gates.shape, -1) * gates[..., None]
+            mixed = functools.reduce(jnp.add, jnp.unstack(parts, axis=1))  # fuses, unlike a sum
         return mixed.astype(x.dtype).reshape(1, *x.shape)
 
     return added(on_each_shard(on_shard, ["BT", "BT", "efd"], "FBT")(x, choice, weights))

@@ -20,7 +20,6 @@ type Ref = Any
 
 ROWS = 64
 _WARPGROUP = "warpgroup"
-_FOR_TENSOR_CORES = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
 
 def objection(dtype: Any) -> str | None:
@@ -74,13 +73,18 @@ def pipeline(
 
 def tiles(shape: tuple[int | None, ...], index: Callable[..., tuple]) -> plgpu.BlockSpec:
     """Of a matrix that is to be multiplied."""
-    return plgpu.BlockSpec(shape, index, transforms=_FOR_TENSOR_CORES)
+    return plgpu.BlockSpec(shape, index, transforms=_swizzled(jnp.bfloat16))
 
 
 def buffers(workers: int, columns: int, dtype: Any) -> Any:
     """Shared memory for each worker's own rows."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM((workers, ROWS, columns), dtype, transforms=(tiling, _FOR_TENSOR_CORES[1]))
+    return plgpu.SMEM((workers, ROWS, columns), dtype, transforms=_swizzled(dtype))
+
+
+def _swizzled(dtype: Any) -> tuple:
+    """The order in shared memory that tensor cores read."""
+    columns = 128 // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 def fetch(sources: Sequence[Ref], targets: Sequence[Ref], barrier: Ref) -> None:

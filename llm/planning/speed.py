@@ -11,7 +11,7 @@ from llm.sharding import ACTIVATION_RULES, WEIGHT_RULES, Axes
 EFFICIENCY = 0.55
 """Of the peak, for large products with no communication."""
 _HALF_SPEED_TOKENS = 256  # with so few, reading a weight takes as long as using it
-_RING_SLOWDOWN = 2  # of attention, which a ring takes in pieces
+_RING_SLOWDOWN = 1.3  # of attention, which a ring takes in pieces
 _EXPOSED = 0.3  # of the transfers that can overlap with products
 
 

@@ -82,6 +82,7 @@ def plan(
             "memory_bytes": result.memory,
             "fits": result.memory <= device.memory,
             "collectives": [each._asdict() for each in result.collectives],
+            "kernels": result.kernels,
             "seconds": result.seconds,
         }
     return figures

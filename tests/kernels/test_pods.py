@@ -30,6 +30,7 @@ def expected_collectives(mesh):
             64,
             ["mesh={data: 2, fsdp: 4, tensor: 2, context: 4}", "train.seq_len=65536"],
         ),
+        ("llama3-8b", 64, ["attention=blockwise"]),
         ("llama3-70b", 256, []),
         ("mixtral-8x7b", 128, []),
     ],
@@ -37,8 +38,8 @@ def expected_collectives(mesh):
 def test_it_fits_as_planned_and_communicates_only_as_it_should(name, devices, overrides):
     figures = llm.plan(CONFIGS / f"{name}.yaml", "h100", devices, overrides, compile=True)
     best, compiled = figures["best"], figures["compiled"]
-    print(best, compiled)
     assert best["fits"] and compiled["fits"]
+    assert bool(compiled["kernels"]) != ("attention=blockwise" in overrides)
     assert best["memory_bytes"] == pytest.approx(compiled["memory_bytes"], rel=0.15)
     large = [
         c for c in compiled["collectives"] if c["kind"] != "all-reduce" or c["largest"] > 65536

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from llm.errors import UserError
-from llm.ops.attention import attention, blockwise, cudnn, reference
+from llm.ops.attention import attention, blocks, blockwise, cudnn, reference
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.positions import SlopeBias, TableBias
@@ -118,3 +118,14 @@ def test_window_of_4_lets_position_9_see_6_to_9(attend):
     values = np.eye(12, dtype=np.float32)[None, :, None]
     seen = attend(zeros, zeros, values, Mask(ones, ones, window=4), Scoring(1.0))[0, 9, 0]
     assert np.flatnonzero(seen).tolist() == [6, 7, 8, 9]
+
+
+@given(st.integers(0, 1000), st.booleans(), st.sampled_from([None, 1, 9]))
+def test_no_block_is_skipped_or_left_unmasked_wrongly(seed, causal, window):
+    random = np.random.default_rng(seed)
+    queries, keys = ((1 + (random.random((3, n)) < 0.08).cumsum(-1)) % 3 for n in (12, 24))
+    mask = Mask(queries, keys, random.integers(-12, 24, 3), causal, window)
+    allowed = np.asarray(mask.dense()).reshape(3, 3, 4, 8, 3)
+    live, unmasked = blocks.classify(mask, 4, 3)
+    assert (live >= allowed.any((2, 4))).all()
+    np.testing.assert_array_equal(unmasked, allowed.all((2, 4)))

@@ -60,3 +60,10 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh, alignment, m
     with jax.set_mesh(build_mesh(config, jax.devices()[: config.size])):
         actual = jax.jit(jax.value_and_grad(dispatched, (0, 1, 2)))(*inputs)
     assert_trees_close(actual, expected)
+
+
+def test_experts_that_nobody_chose_are_not_read():
+    weights, sizes = normal(4, 3, 5), jnp.int32([0, 2, 0, 1])
+    x, poisoned = normal(3, 5), np.where(sizes[:, None, None] == 0, np.nan, weights)
+    expected = np.einsum("rd,rfd->rf", x, weights[[1, 1, 3]])
+    assert_trees_close(grouped_matmul(tiles, True, x, poisoned, sizes), expected)

@@ -1,6 +1,6 @@
 """One attention signature over several back ends.
 
-A back end is a module with `objection`, and with `attend` or with the pair `forward` and `backward`.
+A back end is a module with `objection`, and `attend` or the pair `forward` and `backward`.
 Only the pair can serve a row that is split over devices.
 """
 
@@ -46,6 +46,7 @@ def attention(
         repeat = functools.partial(jnp.repeat, repeats=parts // math.gcd(kv_heads, parts), axis=2)
         k, v = map(on_each_shard(repeat, ["BS"], "BS"), (k, v))
     split = mask.in_ring or (mask.offsets is not None and bool(axes_of("S", k.shape[1])))
+    way: Any
     if split:
         way, t, s = (ring.attend, "T", "S") if mask.in_ring else (ring.attend_cache, "R", "S")
     else:

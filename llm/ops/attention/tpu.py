@@ -1,7 +1,7 @@
 """The back end for TPUs: JAX's splash attention, and a kernel of our own for decoding.
 
 Splash's public calls fix their tables of blocks while tracing. We hand its kernels tables that are
-made on the device, so that they also skip other documents, and follow a cache's or a ring's offsets.
+made on the device, so that they skip other documents and follow a cache's or a ring's offsets.
 """
 
 import functools
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
 from llm import hardware
@@ -21,6 +21,8 @@ from llm.ops.attention import blocks
 from llm.ops.attention.mask import HIDDEN, Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.matmul import dot
+
+splash: Any = splash_attention_kernel
 
 _LANES = 128
 _MOST_BLOCKS = 256  # along a side of a table, which must fit into scalar memory
@@ -79,7 +81,7 @@ def _each_row(call: Callable, mask: Mask, scoring: Scoring, q: Array, *others: A
     arrays = (q.astype(jnp.float32) * scoring.scale).astype(q.dtype), *others
     names = ("q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq")
 
-    def table(live: Array, indices: Array, axis: int) -> MaskInfo:
+    def table(live: Array, indices: Any, axis: int) -> MaskInfo:
         """A step that is skipped names a block that is needed, so nothing is fetched for it."""
         first, stop = (jnp.expand_dims(x, axis) for x in blocks.span(jnp.moveaxis(live, axis, -1)))
         steps = jax.lax.broadcasted_iota(jnp.int32, live.shape, axis)

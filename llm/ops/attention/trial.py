@@ -27,7 +27,7 @@ class Variant(NamedTuple):
 def compare(
     attend: Callable[..., jax.Array], variant: Variant, keys: int = 1100
 ) -> tuple[Any, Any]:
-    """Outputs and gradients, on packed and padded rows with offsets and lengths that fit no block."""
+    """Outputs and gradients, on packed, padded and offset rows whose lengths fit no block."""
     random, length = np.random.default_rng(0), 3 if variant.short else keys - 70
     shapes = [(2, n, heads, variant.head_size) for n, heads in [(length, 4)] * 2 + [(keys, 2)] * 2]
     doutput, *inputs = (jnp.asarray(random.normal(size=shape), jnp.bfloat16) for shape in shapes)

@@ -95,7 +95,8 @@ def _split_keys(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> t
     cuts = first + (stop - first) * jnp.arange(parts + 1) // parts
     places = Places(
         jnp.stack(jnp.broadcast_arrays(cuts[:, :-1], cuts[:, 1:], *unmasked), -1),
-        *(of_heads(x[..., None])[..., 0] for x in (whole.segments, whole.indices)),
+        of_heads(whole.segments[..., None])[..., 0],
+        of_heads(whole.indices[..., None])[..., 0],
         mask.key_segments,
         None if whole.slopes is None else of_heads(whole.slopes.T[None])[0].T,
     )

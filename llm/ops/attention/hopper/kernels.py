@@ -115,11 +115,11 @@ def _grid(x: Array, places: Places) -> dict[str, int]:
 
 
 def _over_keys(
-    block: _Block, group: int, k: Ref, v: Ref, size: int, *steps: Any, **how: int
+    block: _Block, group: int, k: Ref, v: Ref, size: int, step: Any, around: Any, workers: int
 ) -> None:
     spec = mosaic.tiles((size, k.shape[3]), lambda j: (block.first + j, 0))
     head = jax.lax.div(block.head, jnp.int32(group))
-    walk = mosaic.pipeline(*steps, grid=(block.steps,), specs=[spec, spec], **how)
+    walk = mosaic.pipeline(step, around, (block.steps,), [spec, spec], workers, stages=3)
     walk(k.at[block.row, :, head], v.at[block.row, :, head])
 
 
@@ -136,7 +136,7 @@ def forward(
         tile = _Tile(mask, scoring, places, 0, block.row, block.head, block.start, block.first)
 
         def take_turns() -> None:
-            """Two workers run half a step apart, so one's softmax hides under the other's products."""
+            """Workers run half a step apart, so one's softmax hides under the other's products."""
             if workers > 1:
                 plgpu.barrier_arrive(turn)
                 plgpu.barrier_wait(turn)
@@ -163,7 +163,7 @@ def forward(
             block.own_values(log_mass)[...] = peak / _LOG2_E + jnp.log(mass)
             mosaic.store(total * spread(1 / mass, total.shape, 0), buffer, block.own(output))
 
-        _over_keys(block, group, k, v, width, step, around, workers=workers, stages=3)
+        _over_keys(block, group, k, v, width, step, around, workers=workers)
 
     results = (
         jax.ShapeDtypeStruct(q.shape, q.dtype),
