@@ -219,18 +219,7 @@ def query_gradient(saved: Saved, places: Places, mask: Mask, scoring: Scoring) -
             total, *_ = loop((mosaic.full((ROWS, size), 0), *columns))
             mosaic.store(total * scoring.scale, qs.at[me], block.own(dq))
 
-        _over_keys(
-            block,
-            group,
-            saved.k,
-            saved.v,
-            BACKWARD_BLOCK,
-            step,
-            around,
-            workers=2,
-            stages=4,
-            fetcher_registers=24,
-        )
+        _over_keys(block, group, saved.k, saved.v, BACKWARD_BLOCK, step, around, workers=2)
 
     result = jax.ShapeDtypeStruct(saved.q.shape, saved.q.dtype)
     return mosaic.launch(body, _grid(saved.q, places), 2, result, _scratch(saved.q))(saved, places)
