@@ -11,6 +11,7 @@ _HOMES = {
     "load_config": "llm.training.config",
     "train": "llm.training.loop",
     "plan": "llm.training.forecast",
+    "perplexity": "llm.evaluate.perplexity",
     "UserError": "llm.errors",
     "Diverged": "llm.errors",
 }

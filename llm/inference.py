@@ -24,6 +24,7 @@ from llm.generate.decode import Rules, decode, padded
 from llm.generate.sampling import Sampling
 from llm.model.config import Execution, ModelConfig
 from llm.model.cost import cache_bytes, parameter_count
+from llm.model.rescaling import rescaled
 from llm.model.transformer import Transformer, layout_of
 from llm.model.weights import Params, Weight
 from llm.sharding import WEIGHT_RULES, MeshConfig, build_mesh, gathered
@@ -240,6 +241,10 @@ def load(
     source: str | os.PathLike[str],
     dtype: str = "auto",
     mesh: MeshConfig | Mapping[str, int] | None = None,
+    *,
+    rope: str | None = None,
+    factor: float | None = None,
+    original_length: int | None = None,
 ) -> Model:
     """From a run folder, a checkpoint, a Hugging Face folder or a Hub name."""
     hardware.start()
@@ -247,7 +252,8 @@ def load(
     tokenizer = checkpoint.tokenizer()
     if dtype == "auto":  # a CPU multiplies one row by bfloat16 weights slowly
         dtype = "bfloat16" if hardware.has_bfloat16() and not hardware.on_cpu() else "float32"
-    model = Transformer(checkpoint.model, Execution.parse({"dtype": dtype}))
+    config = rescaled(checkpoint.model, rope, factor, original_length)
+    model = Transformer(config, Execution.parse({"dtype": dtype}))
     shape = _default_mesh(model) if mesh is None else MeshConfig.parse(mesh, "mesh")
     grid = build_mesh(shape, hardware.devices()) if shape else None
 

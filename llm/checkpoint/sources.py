@@ -18,6 +18,7 @@ from llm.data.tokenizer import COMPANIONS, FILES
 from llm.errors import UserError
 from llm.files import local_path, location, new_folder
 from llm.model.config import ModelConfig
+from llm.model.rescaling import rescaled
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 
@@ -58,6 +59,10 @@ def convert(
     destination: str | os.PathLike[str],
     to: str = "ropewalk",
     dtype: str | None = None,
+    *,
+    rope: str | None = None,
+    factor: float | None = None,
+    original_length: int | None = None,
 ) -> Path:
     """Stream a model into a new folder. Weights keep their type unless `dtype` is given."""
     writers: dict[str, Callable] = {"ropewalk": write_weights, "hf": exporting.write}
@@ -69,6 +74,7 @@ def convert(
     bar = Progress(*columns, console=messages.console, disable=not messages.console.is_terminal)
     with new_folder(local_path(destination)) as folder:
         opened = open_source(source)
+        model = rescaled(opened.model, rope, factor, original_length)
         tokenizer, tensors = opened.tokenizer(), opened.tensors()
         task = bar.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))
 
@@ -86,5 +92,5 @@ def convert(
 
         with bar:
             tensors = {name: converted(name, tensor) for name, tensor in tensors.items()}
-            writers[to](folder, opened.model, tokenizer, tensors)
+            writers[to](folder, model, tokenizer, tensors)
     return local_path(destination)

@@ -1,12 +1,11 @@
 """The `ropewalk` command. Each command imports the library itself, to keep `--help` quick."""
 
 import dataclasses
-import json
 import logging
 import os
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -14,21 +13,37 @@ from typer import Argument, Option
 import llm
 from llm import messages
 from llm.accelerators import ACCELERATORS
+from llm.cli import evaluate
+from llm.cli.options import (
+    ANY_MODEL,
+    STYLE,
+    DType,
+    Factor,
+    Json,
+    Mesh,
+    Model,
+    OriginalLength,
+    Rope,
+    TextField,
+    describe_rope,
+    mesh_of,
+    report,
+)
 from llm.cluster import hosts, launcher, membership
 from llm.errors import Diverged, Interrupted, UserError
 
 log = logging.getLogger(__name__)
 
 _WRONG_PATH = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
-_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
-    help="Train transformers in JAX, convert them, and generate from them.",
+    help="Train transformers in JAX, convert and measure them, and generate from them.",
     add_completion=False,
     pretty_exceptions_enable=False,
-    **_STYLE,
+    **STYLE,
 )
-data = typer.Typer(help="Work with training data.", **_STYLE)
-tokenizer = typer.Typer(help="Work with tokenizers.", **_STYLE)
+data = typer.Typer(help="Work with training data.", **STYLE)
+tokenizer = typer.Typer(help="Work with tokenizers.", **STYLE)
+app.add_typer(evaluate.app, name="eval")
 app.add_typer(data, name="data")
 app.add_typer(tokenizer, name="tokenizer")
 
@@ -36,8 +51,6 @@ RunFile = Annotated[str, Argument(metavar="CONFIG", help="A run file in YAML.")]
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=2000.")
 ]
-_MODEL = "A run folder, a checkpoint, a Hugging Face folder or a Hub name."
-Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 FromStep = Annotated[
     int | None, Option(help="Go back to this step's checkpoint. Later ones are set aside.")
 ]
@@ -54,7 +67,7 @@ def train(
         log.info("%s", stop)
         raise typer.Exit(128 + stop.signal) from None
     figures = {"checkpoint": str(result.checkpoint), **result.metrics}
-    _report(figures if as_json else result.checkpoint)
+    report(figures if as_json else result.checkpoint)
 
 
 @app.command()
@@ -84,7 +97,7 @@ def launch(
 
 @app.command()
 def plan(
-    config: Annotated[str, Argument(metavar="CONFIG", help=f"A run file. Or: {_MODEL}")],
+    config: Annotated[str, Argument(metavar="CONFIG", help=f"A run file. Or: {ANY_MODEL}")],
     overrides: Overrides = None,
     hardware: Annotated[str, Option(help=", ".join(ACCELERATORS))] = "h100",
     devices: Annotated[int, Option(help="GPUs or TPU chips in all.")] = 8,
@@ -96,25 +109,29 @@ def plan(
     from llm.cli import plan_report
 
     figures = llm.plan(config, hardware, devices, overrides or (), compile=check)
-    (_report if as_json else plan_report.show)(figures)
+    (report if as_json else plan_report.show)(figures)
 
 
 @app.command()
 def convert(
-    source: Annotated[str, Argument(metavar="SOURCE", help=_MODEL)],
+    source: Annotated[str, Argument(metavar="SOURCE", help=ANY_MODEL)],
     destination: Annotated[str, Argument(metavar="DEST", help="A folder that is new or empty.")],
     to: Annotated[str, Option(help="ropewalk or hf.")] = "ropewalk",
     dtype: Annotated[
         str | None, Option(help="float32, bfloat16 or float16. By default the source's.")
     ] = None,
+    rope: Rope = None,
+    factor: Factor = None,
+    original_length: OriginalLength = None,
 ) -> None:
     """Convert a checkpoint from or to the Hugging Face format."""
-    print(llm.convert(source, destination, to=to, dtype=dtype))
+    scaling = {"rope": rope, "factor": factor, "original_length": original_length}
+    print(llm.convert(source, destination, to=to, dtype=dtype, **scaling))
 
 
 @app.command()
 def generate(
-    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL)],
+    model: Model,
     prompt: Annotated[list[str], Option(help="Text to continue. Repeat it for a batch.")],
     max_new_tokens: Annotated[int, Option(help="The most tokens to add to a prompt.")] = 100,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
@@ -122,16 +139,16 @@ def generate(
     top_p: Annotated[float, Option(help="Sample among the likeliest with this much mass.")] = 1.0,
     stop: Annotated[list[str] | None, Option(help="A token that ends the text.")] = None,
     seed: Annotated[int | None, Option(help="Random if left out.")] = None,
-    dtype: Annotated[str, Option(help="auto, float32 or bfloat16.")] = "auto",
-    mesh: Annotated[
-        list[str] | None, Option(metavar="AXIS=SIZE", help="Such as tensor=4. Repeat it for more.")
-    ] = None,
+    rope: Rope = None,
+    factor: Factor = None,
+    original_length: OriginalLength = None,
+    dtype: DType = "auto",
+    mesh: Mesh = None,
     as_json: Json = False,
 ) -> None:
     """Continue prompts with a trained model."""
-    from llm.sharding import MeshConfig
-
-    loaded = llm.load(model, dtype, MeshConfig.overridden({}, mesh, "--mesh") if mesh else None)
+    scaling = {"rope": rope, "factor": factor, "original_length": original_length}
+    loaded = llm.load(model, dtype, mesh_of(mesh), **scaling)
     results = loaded.generate(
         prompt,
         max_new_tokens=max_new_tokens,
@@ -141,15 +158,23 @@ def generate(
         stop=stop or (),
         seed=seed,
     )
-    rate = results.decode_tokens_per_second
+    rate, position = results.decode_tokens_per_second, loaded.config.position
+    in_force = position.model_dump(mode="json") if position.type == "rope" else None
     if as_json:
         outputs = [dataclasses.asdict(result) for result in results]
-        _report({"outputs": outputs, "decode_tokens_per_second": rate, "seed": results.seed})
+        report(
+            {
+                "outputs": outputs,
+                "decode_tokens_per_second": rate,
+                "seed": results.seed,
+                "rope": in_force,
+            }
+        )
     else:
         starts = prompt if loaded.config.type == "decoder" else [""] * len(prompt)
         texts = (start + result.text for start, result in zip(starts, results, strict=True))
-        _report("\n\n---\n\n".join(texts))
-        log.info("%s tokens/s, seed %d", f"{rate:,.0f}", results.seed)
+        report("\n\n---\n\n".join(texts))
+        log.info("%s tokens/s, seed %d, %s", f"{rate:,.0f}", results.seed, describe_rope(in_force))
 
 
 @data.command()
@@ -165,7 +190,7 @@ def prepare(config: RunFile, overrides: Overrides = None, as_json: Json = False)
         if s
     ]
     line = "{split}: {documents:,} documents, {tokens:,} tokens in {store}"
-    _report({"stores": rows} if as_json else "\n".join(map(line.format_map, rows)))
+    report({"stores": rows} if as_json else "\n".join(map(line.format_map, rows)))
 
 
 @tokenizer.command("train")
@@ -173,7 +198,7 @@ def train_tokenizer(
     paths: Annotated[list[str], Argument(metavar="PATH...", help="Files, folders or globs.")],
     output: Annotated[str, Option(help="The SentencePiece model to write.")] = "tokenizer.model",
     vocab_size: Annotated[int, Option(help="A small corpus may give fewer.")] = 8192,
-    text_field: Annotated[str, Option(help="The key or column that holds the text.")] = "text",
+    text_field: TextField = "text",
     as_json: Json = False,
 ) -> None:
     """Train a lossless SentencePiece tokenizer."""
@@ -186,13 +211,7 @@ def train_tokenizer(
     trained = TokenizerConfig.parse({"vocab_size": vocab_size}).build(corpus.files(corpus.train))
     write_atomically(destination, trained.content)
     figures = {"path": output, "vocab_size": trained.vocab_size}
-    _report(figures if as_json else f"{output}: {trained.vocab_size:,} tokens")
-
-
-def _report(result: object) -> None:
-    """Once for a job of several processes. Figures are printed as JSON."""
-    if hosts.is_first():
-        print(json.dumps(result) if isinstance(result, dict) else result)
+    report(figures if as_json else f"{output}: {trained.vocab_size:,} tokens")
 
 
 def _stop(number: int, _: object) -> None:

@@ -53,7 +53,7 @@ def decode(
         prompts = [[model.config.start_id]] * len(prompts)
     longest = max(map(len, prompts))
     model.config.check_length(longest + limit)
-    capacity = capacity or _bucket(longest + limit, block_size())
+    capacity = capacity or bucket(longest + limit, block_size())
     if longest + limit > capacity:
         raise UserError(f"{longest} tokens and {limit} new ones overflow a cache of {capacity}")
     state = _prefill(model, capacity, params, padded(model, prompts), source, limit)
@@ -66,10 +66,10 @@ def decode(
 
 def padded(model: Transformer, rows: Sequence[Sequence[int]]) -> Tokens:
     model.config.check_length(longest := max(map(len, rows)))
-    return Tokens.padded(rows, _bucket(longest, 16))
+    return Tokens.padded(rows, bucket(longest, 16))
 
 
-def _bucket(length: int, smallest: int) -> int:
+def bucket(length: int, smallest: int) -> int:
     """Rounds up to one of four sizes an octave, so that new lengths rarely compile."""
     step = max(smallest, 1 << max(0, length.bit_length() - 3))
     return max(1, -(-length // step)) * step

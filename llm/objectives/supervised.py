@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pydantic
 from jax import Array
 
-from llm import hardware
 from llm.config import Config, Count, default_type
 from llm.data import corruption, pairs
 from llm.data.batches import Rows, packed_rows
@@ -18,7 +17,7 @@ from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.model.transformer import Transformer
 from llm.model.weights import Params
-from llm.ops.cross_entropy import ACCELERATOR_CHUNK, CPU_CHUNK, cross_entropy
+from llm.ops.cross_entropy import cross_entropy
 from llm.tokens import Batch, RowShape
 
 _Rate = Annotated[float, pydantic.Field(gt=0, lt=1)]
@@ -73,7 +72,6 @@ class _Supervised(Config):
             batch.targets,
             batch.weights,
             z_loss=self.z_loss,
-            chunk=CPU_CHUNK if hardware.on_cpu() else ACCELERATOR_CHUNK,
         )
         total, metrics = losses.total, {"loss": losses.nats, "accuracy": losses.correct}
         if self.z_loss:

@@ -6,12 +6,14 @@ straight into gradients for the hidden states and the table. Nothing is stored o
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from llm import hardware
 from llm.ops.attention.scoring import soft_cap
 from llm.ops.matmul import dot, project
 from llm.sharding import Axes, added, axes_of, on_each_shard, place, spec_of
@@ -53,11 +55,66 @@ def cross_entropy(
     weights: Float[Array, "B T"],
     *,
     z_loss: float,
-    chunk: int,
+    chunk: int = 0,
 ) -> Losses:
     """At most `chunk` tokens' logits exist on a device at one time."""
-    total, *parts = _sums(z_loss, chunk, hidden, readout, targets, weights)
+    total, *parts = _sums(z_loss, chunk or _chunk_size(), hidden, readout, targets, weights)
     return Losses(total, *jax.lax.stop_gradient(parts))
+
+
+def token_nats(
+    hidden: Float[Array, "B T D"], readout: Readout, targets: Int[Array, "B T"]
+) -> Float[Array, "B T"]:
+    """Each target's loss, for evaluation."""
+    split = axes_of("V", len(readout.table))
+
+    def on_shard(hidden: Array, readout: Readout, targets: Array) -> Array:
+        def of_chunk(chunk: tuple) -> Array:
+            softmax = _Softmax.of(readout(chunk[0]), chunk[1], split)
+            return softmax.log_z - softmax.wanted
+
+        nats = jax.lax.map(of_chunk, _in_chunks(_chunk_size(), hidden, targets))
+        return nats.ravel()[: targets.size].reshape(targets.shape)
+
+    return on_each_shard(on_shard, ["BT", "V", "BT"], "BT")(hidden, readout, targets)
+
+
+class _Softmax(NamedTuple):
+    """Of logits [T, V] whose vocabulary may be split over devices. Columns are for all of it."""
+
+    odds: Array
+    own_target: Array
+    """Counted from this device's first token."""
+    peak: Array
+    mass: Array
+    wanted: Array
+    """The target's logit."""
+
+    @classmethod
+    def of(cls, logits: Array, target: Array, split: Axes) -> Self:
+        size = logits.shape[1]
+        target -= jax.lax.axis_index(split) * size if split else 0
+        peak = jax.lax.pmax(logits.max(-1, keepdims=True), split)
+        odds, here = jnp.exp(logits - peak), (target >= 0) & (target < size)
+        wanted = jnp.where(here, jnp.take_along_axis(logits, target, -1, mode="clip"), 0)
+        return cls(odds, target, peak, *jax.lax.psum((odds.sum(-1, keepdims=True), wanted), split))
+
+    @property
+    def log_z(self) -> Array:
+        return self.peak + jnp.log(self.mass)
+
+
+def _chunk_size() -> int:
+    return CPU_CHUNK if hardware.on_cpu() else ACCELERATOR_CHUNK
+
+
+def _in_chunks(most: int, *arrays: Array) -> tuple:
+    """[B, T, ...] as [chunks, tokens, R], padded with zeros."""
+    tokens = math.prod(arrays[0].shape[:2])
+    count = -(-tokens // most)
+    size = -(-tokens // count)
+    padding = [(0, count * size - tokens), (0, 0)]
+    return tuple(jnp.pad(x.reshape(tokens, -1), padding).reshape(count, size, -1) for x in arrays)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -90,23 +147,12 @@ def _on_shard(
 
     Each result has leading dimensions along which the devices' parts are to be added.
     """
-    count = -(-targets.size // chunk)
-    size = -(-targets.size // count)
-    first = jax.lax.axis_index(split) * len(readout.table) if split else 0
-
-    def in_chunks(x: Array) -> Array:
-        x = x.reshape(targets.size, -1)
-        return jnp.pad(x, [(0, count * size - len(x)), (0, 0)]).reshape(count, size, -1)
 
     def add_chunk(dreadout: Readout, chunk: tuple) -> tuple[Readout, tuple]:
         x, target, weight = chunk
         logits = readout(x)
-        peak = jax.lax.pmax(logits.max(-1, keepdims=True), split)
-        odds = jnp.exp(logits - peak)
-        here = (target >= 0) & (target < logits.shape[1])
-        wanted = jnp.where(here, jnp.take_along_axis(logits, target, -1, mode="clip"), 0)
-        mass, wanted = jax.lax.psum((odds.sum(-1, keepdims=True), wanted), split)
-        log_z = peak + jnp.log(mass)
+        odds, target, peak, mass, wanted = softmax = _Softmax.of(logits, target, split)
+        log_z = softmax.log_z
         nats, squared, correct = (
             (weight * y).sum() for y in (log_z - wanted, log_z**2, wanted == peak)
         )
@@ -121,7 +167,7 @@ def _on_shard(
         sums = jnp.stack([nats + z_loss * squared, nats, squared, correct])
         return jax.tree.map(jnp.add, dreadout, more), (sums, dx)
 
-    chunks: tuple = tuple(map(in_chunks, (hidden, targets - first, weights)))
+    chunks = _in_chunks(chunk, hidden, targets, weights)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), readout)
     dreadout, (sums, dhidden) = jax.lax.scan(add_chunk, zeros, chunks)
     dhidden = jax.lax.collapse(dhidden, 0, 2)[: targets.size].reshape(1, *hidden.shape)

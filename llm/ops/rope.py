@@ -37,6 +37,15 @@ class Linear(_Scaling):
     type: Literal["linear"] = "linear"
 
 
+class Ntk(_Scaling):
+    """Raises theta so far that the lowest frequency is divided by the factor."""
+
+    type: Literal["ntk"] = "ntk"
+
+    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
+        return self.factor ** np.linspace(0, 1, len(frequencies))
+
+
 class Dynamic(_Scaling):
     """Raises theta as far as a sequence's final length needs."""
 
@@ -107,7 +116,7 @@ class LongRope(_Scaling):
 
 
 Scaling = Annotated[
-    Linear | Dynamic | Yarn | Llama3 | LongRope, pydantic.Field(discriminator="type")
+    Linear | Ntk | Dynamic | Yarn | Llama3 | LongRope, pydantic.Field(discriminator="type")
 ]
 
 
@@ -128,6 +137,12 @@ class Rope(Config):
             sizes = {len(self.scaling.short_factor), len(self.scaling.long_factor)}
             if sizes != {head_size // 2}:
                 raise ValueError(f"short_factor and long_factor need {head_size // 2} values each")
+
+    def without_ntk(self, head_size: int) -> "Rope":
+        """The same rotation, for formats that know NTK scaling only as its theta."""
+        if not isinstance(self.scaling, Ntk):
+            return self
+        return Rope(theta=self.theta * self.scaling.factor ** (head_size / (head_size - 2)))
 
     def frequencies(self, head_size: int, lengths: Int[Array, "B T"]) -> Array:
         """`lengths` holds the final length of each token's own sequence."""

@@ -10,6 +10,7 @@ from llm.checkpoint.series import CheckpointConfig
 from llm.config import Config, Count, Seed
 from llm.data.config import DataConfig, TokenizerConfig, TokenizerOrPath
 from llm.model.config import DType, ModelConfig
+from llm.model.rescaling import Rescaling
 from llm.objectives.supervised import LanguageModel, Objective
 from llm.ops.attention import Backend
 from llm.sharding import MeshConfig
@@ -55,6 +56,8 @@ class RunConfig(Config):
     run_dir: str = pydantic.Field(min_length=1)
     data: DataConfig
     init_from: str | None = None
+    rope: Rescaling | None = None
+    """Replaces the scaling of the model that `init_from` brings."""
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerOrPath = TokenizerConfig()
     objective: Objective = LanguageModel()
@@ -76,6 +79,8 @@ class RunConfig(Config):
         plain = ModelConfig(dropout=self.model.dropout), TokenizerConfig()
         if self.init_from and (self.model, self.tokenizer) != plain:
             raise ValueError("init_from brings its own model and tokenizer; set only model.dropout")
+        if self.rope and not self.init_from:
+            raise ValueError("rope goes with init_from; a new model takes model.position.scaling")
         return self
 
 

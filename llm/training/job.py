@@ -119,7 +119,7 @@ def prepare_data(config: RunConfig) -> Corpus:
 
 def fitted(config: RunConfig, model: ModelConfig, vocab_size: int) -> ModelConfig:
     """The model as this run trains it."""
-    model = config.objective.adapt(model)
+    model = config.objective.adapt(config.rope.apply(model) if config.rope else model)
     if "dropout" in config.model.model_fields_set:
         model = model.replace(dropout=config.model.dropout)
     if 0 < model.vocab_size < vocab_size:

@@ -20,6 +20,7 @@ _FIXED = (
     "model.",
     "tokenizer.vocab_size",
     "init_from",
+    "rope.",
     "objective.",
     "optimizer.",
     "train.batch_size",

@@ -14,6 +14,7 @@ from llm.data.tokenizer import IdsOnly, Tokenizer
 from llm.errors import UserError
 from llm.files import write_json
 from llm.model.config import ModelConfig
+from llm.ops.rope import Rope
 
 SHARD_BYTES = 5 * 10**9
 
@@ -24,6 +25,8 @@ _NEED_NOT_SURVIVE = ("dropout", "max_length", "pooler", "experts.balance_loss", 
 def write(
     folder: Path, model: ModelConfig, tokenizer: Tokenizer, tensors: Mapping[str, Tensor]
 ) -> None:
+    if isinstance(model.position, Rope):
+        model = model.replace(position=model.position.without_ntk(model.head_size))
     origin = tokenizer.settings("config.json").get("model_type")
     family = family_of(model, origin)
     ids = token_ids(tokenizer, model)
