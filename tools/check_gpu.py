@@ -7,6 +7,7 @@ Each part has a process and a time limit of its own, so a kernel that hangs cost
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import re
@@ -31,7 +32,7 @@ from llm.ops.attention.scoring import Scoring
 from llm.ops.grouped import hopper as grouped_hopper
 from llm.ops.grouped import tiles
 
-SECONDS = {"results": 90, "attention": 80, "experts": 40, "dense": 120, "moe": 130}
+SECONDS = {"results": 80, "attention": 80, "experts": 40, "dense": 120, "moe": 130}
 REHEARSING = "--rehearse" in sys.argv
 ATTENTION, GROUPED = (blockwise, tiles) if REHEARSING else (hopper, grouped_hopper)
 OURS = functools.partial(attend_with, ATTENTION)
@@ -77,11 +78,12 @@ def rate(
     row(f"{name}, both ways", lambda: measure(both_ways, flops * (1 + back)))
 
 
-def results() -> None:
-    def verdict(compare: Callable, *arguments: Any) -> str:
-        error = trust.error(*compare(*arguments))
-        return f"{'' if error < trust.TOLERANCE else 'FAILED: '}off by {error:.2%}"
+def verdict(compare: Callable, *arguments: Any) -> str:
+    error = trust.error(*compare(*arguments))
+    return f"{'' if error < trust.TOLERANCE else 'FAILED: '}off by {error:.2%}"
 
+
+def results() -> None:
     for variant in [
         trial.Variant(128),
         trial.Variant(64, causal=False, windowed=True, capped=True, biased=True),
@@ -118,6 +120,9 @@ def attention() -> None:
     def cudnn_causal(qkv: list, _: Any) -> jax.Array:
         return jax.nn.dot_product_attention(*qkv, is_causal=True, implementation="cudnn")
 
+    def outputs() -> list[jax.Array]:
+        return [jax.jit(each)(qkv, whole) for each in (through(OURS), cudnn_causal)]
+
     def cudnn_packed(qkv: list, _: Any) -> jax.Array:
         sizes, starts = (
             jnp.full((rows, 16), document),
@@ -138,6 +143,7 @@ def attention() -> None:
         "2x the mask; level with the layout",
     )
     if not REHEARSING:
+        row("Causal, ours against cuDNN", lambda: verdict(outputs), "2%")
         rate("Causal, cuDNN", flops, cudnn_causal, (qkv, whole))
         rate("Packed, cuDNN with a mask", flops / 16, through(cudnn.attend), (qkv, packed))
         rate("Packed, cuDNN's layout", flops / 16, cudnn_packed, (qkv, packed))
@@ -208,8 +214,10 @@ def run_part(name: str) -> str:
             try:
                 ending = part.wait(SECONDS[name]) and f"it ended with status {part.returncode}"
             except subprocess.TimeoutExpired:
-                os.killpg(part.pid, signal.SIGKILL)
                 ending = f"it was stopped after {SECONDS[name]} s"
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(part.pid, signal.SIGKILL)
         rows.seek(0)
         return rows.read() + (f"| {name} | FAILED: {ending} | |\n" if ending else "")
 
@@ -226,7 +234,9 @@ def main() -> None:
     if args.part:
         return PARTS[args.part]()
     # This process never starts JAX, so that it takes none of the GPU's memory.
-    device = subprocess.check_output([sys.executable, __file__, "--part=device"], text=True).strip()
+    device = subprocess.check_output(
+        [sys.executable, __file__, "--part=device"], text=True, timeout=25
+    ).strip()
     if device == "cpu" and not REHEARSING:
         sys.exit("JAX sees no GPU; install .[cuda], or pass --rehearse")
     table = f"{device}, jax {jax.__version__}\n\n| Work | Result | Goal |\n|---|---|---|\n"

@@ -1,6 +1,7 @@
 """GPU kernels through ptxas for an H100, and TPU kernels as far as they lower without libtpu."""
 
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -131,6 +132,17 @@ def test_a_train_step_on_8_h100s_grows_linearly_to_128k_tokens(mesh):
 
     short, long = memory(32768), memory(131072)
     assert long <= 4 * short and long < 80e9
+
+
+def test_no_array_of_attention_grows_with_the_square():
+    def shapes(length):
+        qkv, segments = [blank(1, length, 1, 128)] * 3, blank(1, length, dtype="int32")
+        call = with_gradients(attention).lower(qkv, Mask(segments, segments), Scoring(0.1))
+        found = re.findall(r"tensor<((?:\d+x)+)i1>", call.as_text())
+        return max(math.prod(map(int, shape.split("x")[:-1])) for shape in found)
+
+    with jax.set_mesh(build_mesh(MeshConfig(), rehearsal.h100s(1))):
+        assert shapes(131072) <= 2 * shapes(65536)  # of flags, which tell blocks or tokens apart
 
 
 def test_a_decode_step_on_8_h100s_copies_no_cache_of_128k_tokens():

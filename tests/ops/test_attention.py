@@ -126,6 +126,16 @@ def test_no_block_is_skipped_or_left_unmasked_wrongly(seed, causal, window):
     queries, keys = ((1 + (random.random((3, n)) < 0.08).cumsum(-1)) % 3 for n in (12, 24))
     mask = Mask(queries, keys, random.integers(-12, 24, 3), causal, window)
     allowed = np.asarray(mask.dense()).reshape(3, 3, 4, 8, 3)
-    live, unmasked = blocks.classify(mask, 4, 3)
-    assert (live >= allowed.any((2, 4))).all()
-    np.testing.assert_array_equal(unmasked, allowed.all((2, 4)))
+    some, every = allowed.any((2, 4)), allowed.all((2, 4))
+    for of_keys in (False, True):
+        found = np.moveaxis(blocks.ranges(mask, 4, 3, of_keys), -1, 0)[..., None]
+        others = np.arange(3 if of_keys else 8)
+        live, unmasked = ((a <= others) & (others < b) for a, b in (found[:2], found[2:]))
+        assert (live >= (some.mT if of_keys else some)).all()
+        assert (unmasked <= (every.mT if of_keys else every)).all()
+
+
+def test_blocks_below_the_diagonal_need_no_mask():
+    ones = np.ones((1, 1200), int)
+    expected = [[0, n + 1, 0, n] for n in range(300)]
+    assert blocks.ranges(Mask(ones, ones), 4, 4)[0].tolist() == expected

@@ -1,5 +1,6 @@
 """Which back end takes a call, with the blockwise one standing in for a kernel."""
 
+import time
 import types
 
 import jax
@@ -85,3 +86,13 @@ def test_so_is_a_kernel_for_experts(on, monkeypatch, right):
         grouped_hopper if right else grouped.tiles
     )
     assert grouped.choose(jnp.float32, (8, 64, 192)) is grouped.tiles
+
+
+def test_a_kernel_that_hangs_names_the_switch_that_avoids_it(on, monkeypatch):
+    on("NVIDIA H100")
+    monkeypatch.setattr(trust.hosts, "timeout", lambda: 0.01)
+    monkeypatch.setattr(grouped, "compare", lambda *_: time.sleep(0.5))
+    with pytest.raises(UserError, match="set ROPEWALK_KERNELS=off"):
+        grouped.choose(jnp.bfloat16, (8, 64, 64))
+    monkeypatch.setenv("ROPEWALK_KERNELS", "off")
+    assert grouped.choose(jnp.bfloat16, (8, 64, 64)) is grouped.tiles

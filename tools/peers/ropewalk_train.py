@@ -19,6 +19,7 @@ import llm
 from llm import hardware
 from llm.data.batches import prefetched
 from llm.model.cost import training_flops
+from llm.ops import trust
 from llm.training.feeding import to_devices
 from llm.training.job import prepare
 
@@ -69,7 +70,7 @@ def main(workload: dict[str, Any], folder: Path) -> None:
         input_seconds=(time.perf_counter() - start) / 20,
         compile_seconds=compile_seconds,
         parameters=sum(leaf.size for leaf in jax.tree.leaves(state.params)),
-        version=f"jax {jax.__version__}, {job.plan}",
+        version=" FAILED ".join([f"jax {jax.__version__}, {job.plan}", *trust.failures()]),
         peak_tokens_per_second=peak
         / training_flops(trainer.model.config, job.batches[0].row_shape)
         * workload["seq_len"],

@@ -1,11 +1,15 @@
 """Which blocks of queries meet which blocks of keys."""
 
+from typing import NamedTuple, Self
+
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from llm.ops.attention.mask import Mask
 
-_LARGEST = 2**30
+_LARGEST = 2**29
+_AT_ONCE = 128  # blocks that are compared with all of the other side's, so memory stays linear
 
 
 def padded(x: Array, block: int) -> Array:
@@ -18,33 +22,31 @@ def padded_mask(mask: Mask, query_block: int, key_block: int) -> Mask:
     return Mask(*segments, mask.offsets, mask.causal, mask.window)
 
 
-def classify(
-    mask: Mask, query_block: int, key_block: int
-) -> tuple[Bool[Array, "B T/q S/k"], Bool[Array, "B T/q S/k"]]:
-    """For each pair of blocks, whether any query may see a key, and whether all see all.
+def ranges(
+    mask: Mask, query_block: int, key_block: int, of_keys: bool = False
+) -> Int[Array, "B blocks 4"]:
+    """For each block of queries, or of keys, two ranges (first, stop) of the other side's blocks.
 
-    Callers reduce these at once, so XLA never stores them.
+    The first holds all that it may meet. In the second, every query sees every key.
     """
+    queries, keys = _summaries(mask, query_block, key_block)
 
-    def extremes(x: Array, segments: Array, block: int, axis: int) -> tuple[Array, ...]:
-        """The least and the greatest of `x` in each block, padding aside, and if there is none."""
-        x, real = (y.reshape(len(x), -1, block) for y in (x, segments != 0))
-        found = (
-            x.min(-1, where=real, initial=_LARGEST),
-            x.max(-1, where=real, initial=-_LARGEST + 1),
-        )
-        return tuple(jnp.expand_dims(y, axis) for y in (*found, real.all(-1)))
+    def of_block(own: _Summary) -> Array:
+        own = jax.tree.map(lambda x: x[:, None], own)
+        live, unmasked = _meet(mask, queries, own) if of_keys else _meet(mask, own, keys)
+        first, stop = span(unmasked)
+        unbroken = unmasked.sum(-1) == stop - first
+        return jnp.stack([*span(live), first, jnp.where(unbroken, stop, first)], -1)
 
-    queries, keys = mask.query_segments, mask.key_segments
-    low, high, whole = extremes(queries, queries, query_block, 2)
-    key_low, key_high, key_whole = extremes(keys, keys, key_block, 1)
-    start, end, _ = extremes(mask.query_indices(), queries, query_block, 2)
-    places = jnp.broadcast_to(jnp.arange(keys.shape[1]), keys.shape)
-    key_start, key_end, _ = extremes(places, keys, key_block, 1)
-    least, most = start - key_end, end - key_start
-    live = (low <= key_high) & (high >= key_low) & mask.in_reach(least, most)
-    one_segment = whole & key_whole & (low == key_high) & (high == key_low)
-    return live, one_segment & mask.in_reach(least, least) & mask.in_reach(most, most)
+    by_block = jax.tree.map(jnp.transpose, keys if of_keys else queries)
+    return jax.lax.map(of_block, by_block, batch_size=_AT_ONCE).swapaxes(0, 1)
+
+
+def table(mask: Mask, block: int) -> Bool[Array, "B T/block S/block"]:
+    """Whether any query of a block may see a key of another."""
+    queries, keys = _summaries(mask, block, block)
+    pairs = jax.tree.map(lambda x: x[..., None], queries), jax.tree.map(lambda x: x[:, None], keys)
+    return _meet(mask, *pairs)[0]
 
 
 def span(flags: Array) -> tuple[Array, Array]:
@@ -54,7 +56,34 @@ def span(flags: Array) -> tuple[Array, Array]:
     return jnp.minimum(places.min(-1, where=flags, initial=_LARGEST), stop), stop
 
 
-def run(flags: Array) -> tuple[Array, Array]:
-    """The range of the set flags if they are consecutive, and otherwise an empty one."""
-    first, stop = span(flags)
-    return first, jnp.where(flags.sum(-1) == stop - first, stop, first)
+class _Summary(NamedTuple):
+    """Each block's least and greatest segment and index, padding aside, and if it has none."""
+
+    low: Array
+    high: Array
+    start: Array
+    end: Array
+    whole: Array
+
+    @classmethod
+    def of(cls, segments: Array, indices: Array, block: int) -> Self:
+        real = segments.reshape(len(segments), -1, block) != 0
+
+        def extremes(x: Array) -> tuple[Array, Array]:
+            x = jnp.broadcast_to(x, segments.shape).reshape(real.shape)
+            return x.min(-1, where=real, initial=_LARGEST), x.max(-1, where=real, initial=-_LARGEST)
+
+        return cls(*extremes(segments), *extremes(indices), real.all(-1))
+
+
+def _summaries(mask: Mask, query_block: int, key_block: int) -> tuple[_Summary, _Summary]:
+    keys = _Summary.of(mask.key_segments, jnp.arange(mask.key_segments.shape[1]), key_block)
+    return _Summary.of(mask.query_segments, mask.query_indices(), query_block), keys
+
+
+def _meet(mask: Mask, queries: _Summary, keys: _Summary) -> tuple[Array, Array]:
+    """Whether any query may see a key, and whether all see all."""
+    least, most = queries.start - keys.end, queries.end - keys.start
+    live = (queries.low <= keys.high) & (queries.high >= keys.low) & mask.in_reach(least, most)
+    same = queries.whole & keys.whole & (queries.low == keys.high) & (queries.high == keys.low)
+    return live, same & mask.in_reach(least, least) & mask.in_reach(most, most)

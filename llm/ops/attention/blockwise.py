@@ -180,8 +180,10 @@ def _split_queries(q: Array, mask: Mask, kv_heads: int, block: int) -> _Queries:
             ..., 0
         ]
 
-    segments, sizes = mask.query_segments, (min(block, x.shape[1]) for x in (q, mask.key_segments))
-    ranges = blocks.span(blocks.classify(mask, *sizes)[0].any(0))
+    segments = mask.query_segments
+    size, key_size = (min(block, x.shape[1]) for x in (q, mask.key_segments))
+    first, stop, *_ = jnp.unstack(blocks.ranges(mask, size, key_size), axis=-1)
+    ranges = jnp.where(first < stop, first, stop.max(0)).min(0), stop.max(0)  # over the rows
     values = _fold(q, kv_heads, block)
     return _Queries(values, for_each_head(segments), for_each_head(indices), *ranges)
 

@@ -5,6 +5,7 @@ made on the device, so that they skip other documents and follow a cache's or a 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from llm.ops.matmul import dot
 splash: Any = splash_attention_kernel
 
 _LANES = 128
+_DECODE_KEYS = 2048  # over all KV heads in one step, whose logits must fit into vector memory
 _MOST_BLOCKS = 256  # along a side of a table, which must fit into scalar memory
 
 
@@ -41,7 +43,7 @@ def objection(q: Array, k: Array, mask: Mask, scoring: Scoring) -> str | None:
 
 
 def is_short(q: Array, k: Array) -> bool:
-    return q.shape[1] <= 16 and q.shape[1] * q.shape[2] <= 256
+    return q.shape[1] <= 16 and q.shape[1] * q.shape[2] <= 128
 
 
 @jax.jit  # traced once for all layers
@@ -105,7 +107,7 @@ def _each_row(call: Callable, mask: Mask, scoring: Scoring, q: Array, *others: A
         )
 
     segments = splash.SegmentIds(mask.matching_segments(), mask.key_segments)
-    live, _ = blocks.classify(mask, size, size)
+    live = blocks.table(mask, size)
     rows = live, mask.query_indices(), segments, [blocks.padded(x, size) for x in arrays]
     return tuple(x.swapaxes(1, 2) for x in jax.lax.map(one_row, rows))
 
@@ -117,12 +119,10 @@ def _decode(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple
     unit has time to spare, and the cache needs no transposing.
     """
     (batch, length, heads, size), kv_heads = q.shape, k.shape[2]
-    block = min(
-        pl.cdiv(k.shape[1], _LANES) * _LANES,
-        512 if kv_heads <= 4 else 256 if kv_heads <= 8 else _LANES,
-    )
+    fitting = 1 << max(0, (_DECODE_KEYS // kv_heads).bit_length() - 1)
+    block = max(min(fitting, 512), _LANES // math.gcd(kv_heads, _LANES))
     mask = blocks.padded_mask(mask, 1, block)
-    first, stop = (x[:, 0] for x in blocks.span(blocks.classify(mask, length, block)[0]))
+    first, stop, *_ = blocks.ranges(mask, length, block)[:, 0].T
 
     def labels(segments: Array, indices: Array, owners: Array) -> Array:
         """[B, 3, tokens * heads]."""

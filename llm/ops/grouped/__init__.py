@@ -28,7 +28,8 @@ def choose(dtype: Any, shape: tuple[int, ...]) -> Any:
     """The fastest back end for weights of this shape."""
     if name := _KERNELS.get(hardware.target().platform):
         backend = importlib.import_module(f"{__name__}.{name}")  # Pallas is slow to import
-        widths = tuple(5 * math.gcd(size, 256) for size in shape[1:])  # take the same tiles
+        tiles_of = (math.gcd(size, backend.LARGEST_TILE) for size in shape[1:])
+        widths = tuple(tile * (5 if tile <= 256 else 1) for tile in tiles_of)  # tiled alike
         trial = functools.partial(compare, backend, *widths)
         if not (
             backend.objection(dtype, shape) or trust.objection(f"{name} experts", widths, trial)

@@ -15,6 +15,7 @@ from llm.ops import mosaic
 from llm.ops.mosaic import ROWS, Ref
 
 ALIGNMENT = 2 * ROWS
+LARGEST_TILE = 256
 _DEPTH = 64  # of the dimension that is summed over, in one step
 
 
@@ -26,7 +27,7 @@ def objection(dtype: Any, shape: tuple[int, ...]) -> str | None:
 @functools.partial(jax.jit, static_argnames="transposed")  # traced once for all layers
 def product(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
     width = weights.shape[1 if transposed else 2]
-    columns, tiles = math.gcd(width, 256), len(x) // ALIGNMENT
+    columns, tiles = math.gcd(width, LARGEST_TILE), len(x) // ALIGNMENT
     owners = (sizes.cumsum() <= ALIGNMENT * jnp.arange(tiles)[:, None]).sum(1)
 
     def body(x: Ref, weights: Ref, owners: Ref, y: Ref, buffers: Ref) -> None:

@@ -10,6 +10,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 ALIGNMENT = 1
+LARGEST_TILE = 1024
 
 
 def objection(dtype: Any, shape: tuple[int, ...]) -> str | None:
@@ -35,4 +36,4 @@ def _in_tiles(x: Array) -> Array:
 
 
 def _tiling(rows: int, inner: int, width: int) -> tuple[int, int, int]:
-    return math.gcd(rows, 512), math.gcd(inner, 1024), math.gcd(width, 512)
+    return math.gcd(rows, 512), math.gcd(inner, LARGEST_TILE), math.gcd(width, 512)

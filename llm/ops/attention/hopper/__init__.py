@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from llm.ops import mosaic
 from llm.ops.attention import blocks
@@ -17,6 +18,7 @@ from llm.ops.positions import SlopeBias
 
 _BLOCK = 2 * ROWS
 _DECODE_BLOCKS = 264  # of threads: two for each processor of an H100
+_LEAST_KEYS = 5 * _BLOCK  # of the capacity for each of them, to repay starting a pipeline
 
 
 def objection(q: Array, k: Array, mask: Mask, scoring: Scoring) -> str | None:
@@ -40,7 +42,7 @@ def forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple
     if is_short(q, k):
         return _split_keys(q, k, v, blocks.padded_mask(mask, 1, _BLOCK), scoring)
     q, mask = blocks.padded(q, _BLOCK), blocks.padded_mask(mask, _BLOCK, _BLOCK)
-    places = _places(mask, scoring, *blocks.classify(mask, _BLOCK, forward_block(scoring)))
+    places = _places(mask, scoring, blocks.ranges(mask, _BLOCK, forward_block(scoring)))
     output, log_mass = kernels.forward(q, k, v, places, mask, scoring, workers=2)
     return output[:, :length], log_mass.mT[:, :length, :, None]
 
@@ -51,15 +53,14 @@ def backward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, *rows: 
     q, k, v, output, log_mass, doutput = (blocks.padded(x, _BLOCK) for x in (q, k, v, *rows))
     expected = (output.astype(jnp.float32) * doutput).sum(-1)
     saved = Saved(q, k, v, doutput, log_mass[..., 0].mT * math.log2(math.e), expected.mT)
-    places = _places(mask, scoring, *blocks.classify(mask, _BLOCK, BACKWARD_BLOCK))
+    places = _places(mask, scoring, blocks.ranges(mask, _BLOCK, BACKWARD_BLOCK))
     dq = kernels.query_gradient(saved, places, mask, scoring)
-    places = _places(mask, scoring, *(x.mT for x in blocks.classify(mask, BACKWARD_BLOCK, _BLOCK)))
+    places = _places(mask, scoring, blocks.ranges(mask, BACKWARD_BLOCK, _BLOCK, of_keys=True))
     dk, dv = kernels.key_gradients(saved, places, mask, scoring)
     return dq[:, :length], dk[:, :keys], dv[:, :keys], jax.tree.map(jnp.zeros_like, scoring)
 
 
-def _places(mask: Mask, scoring: Scoring, live: Array, unmasked: Array) -> Places:
-    ranges = jnp.stack([*blocks.span(live), *blocks.run(unmasked)], -1)
+def _places(mask: Mask, scoring: Scoring, ranges: Array) -> Places:
     segments = mask.matching_segments()
     slopes = None
     if isinstance(scoring.bias, SlopeBias):
@@ -74,7 +75,7 @@ def _split_keys(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> t
     """
     (batch, length, heads, _), kv_heads = q.shape, k.shape[2]
     group = heads // kv_heads
-    parts = min(k.shape[1] // _BLOCK, -(-_DECODE_BLOCKS // (batch * kv_heads)))
+    parts = min(pl.cdiv(k.shape[1], _LEAST_KEYS), pl.cdiv(_DECODE_BLOCKS, batch * kv_heads))
 
     def fold(x: Array) -> Array:
         """[B, T, N, R] to [B, parts * ROWS, K, R]."""
@@ -90,7 +91,7 @@ def _split_keys(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> t
     def of_heads(x: Array) -> Array:
         return fold(jnp.broadcast_to(x[..., None], (len(x), length, heads, 1)))[..., 0]
 
-    whole = _places(mask, scoring, *blocks.classify(mask, length, forward_block(scoring)))
+    whole = _places(mask, scoring, blocks.ranges(mask, length, forward_block(scoring)))
     first, stop, *unmasked = jnp.moveaxis(whole.ranges, -1, 0)
     cuts = first + (stop - first) * jnp.arange(parts + 1) // parts
     places = Places(
