@@ -45,5 +45,5 @@ def describe_rope(rope: dict[str, Any] | None) -> str:
         return "no RoPE"
     if not (scaling := rope["scaling"]):
         return "RoPE without scaling"
-    original = f" from {scaling['original_length']:,}" if "original_length" in scaling else ""
+    original = f" from {scaling['original_length']:,}" if scaling["original_length"] else ""
     return f"RoPE {scaling['type']} x{scaling['factor']:g}{original}"

@@ -29,9 +29,8 @@ class Rescaling(Config):
         if self.type == "none":
             return model.replace(position=Rope(theta=rope.theta))
         scaling: dict = {"type": self.type.replace("pi", "linear"), "factor": self.factor}
-        if scaling["type"] not in ("linear", "ntk"):
-            stated = getattr(rope.scaling, "original_length", model.max_length)
-            scaling["original_length"] = self.original_length or stated
+        stated = rope.scaling and rope.scaling.original_length
+        scaling["original_length"] = self.original_length or stated or model.max_length or None
         if self.type == "longrope":
             if not isinstance(own := rope.scaling, LongRope):
                 raise UserError("longrope needs a checkpoint that has its lists of factors")

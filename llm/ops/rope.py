@@ -35,12 +35,15 @@ class Linear(_Scaling):
     """Position interpolation."""
 
     type: Literal["linear"] = "linear"
+    original_length: Count | None = None
+    """Changes nothing. It is kept for a scaling that replaces this one."""
 
 
 class Ntk(_Scaling):
     """Raises theta so far that the lowest frequency is divided by the factor."""
 
     type: Literal["ntk"] = "ntk"
+    original_length: Count | None = None
 
     def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
         return self.factor ** np.linspace(0, 1, len(frequencies))
@@ -138,8 +141,10 @@ class Rope(Config):
             if sizes != {head_size // 2}:
                 raise ValueError(f"short_factor and long_factor need {head_size // 2} values each")
 
-    def without_ntk(self, head_size: int) -> "Rope":
-        """The same rotation, for formats that know NTK scaling only as its theta."""
+    def portable(self, head_size: int) -> "Rope":
+        """The same rotation, in the terms that other libraries know."""
+        if isinstance(self.scaling, Linear):
+            return self.replace(scaling=Linear(factor=self.scaling.factor))
         if not isinstance(self.scaling, Ntk):
             return self
         return Rope(theta=self.theta * self.scaling.factor ** (head_size / (head_size - 2)))

@@ -95,8 +95,9 @@ def test_a_scaling_replaces_the_checkpoints_and_starts_from_its_original_length(
         "theta": 500,
         "scaling": None,
     }
-    assert dict(rescaled(model, "PI", 2, None).position.scaling) == {"type": "linear", "factor": 2}
-    again = rescaled(model, "yarn", 16, None).position.scaling
+    linear = rescaled(model, "PI", 2, None)
+    assert dict(linear.position.scaling) == {"type": "linear", "factor": 2, "original_length": 100}
+    again = rescaled(linear, "yarn", 16, None).position.scaling
     assert (again.original_length, again.magnitude) == (100, pytest.approx(1.277259))
     assert rescaled(model, "llama3", 2, 50).position.scaling.original_length == 50
 

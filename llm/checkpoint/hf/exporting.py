@@ -26,7 +26,7 @@ def write(
     folder: Path, model: ModelConfig, tokenizer: Tokenizer, tensors: Mapping[str, Tensor]
 ) -> None:
     if isinstance(model.position, Rope):
-        model = model.replace(position=model.position.without_ntk(model.head_size))
+        model = model.replace(position=model.position.portable(model.head_size))
     origin = tokenizer.settings("config.json").get("model_type")
     family = family_of(model, origin)
     ids = token_ids(tokenizer, model)

@@ -32,7 +32,9 @@ def _read(config: Json, default_theta: float) -> Json:
     longest, inner = config["max_position_embeddings"], values.pop(_ORIGINAL, None)
     if kind == "dynamic":
         values["original_length"] = longest
-    elif kind != "linear":
+    elif kind == "linear":
+        values["original_length"] = config.get(_ORIGINAL) or inner
+    else:
         values["original_length"] = config.get(_ORIGINAL) or inner or longest
         values.setdefault("factor", longest / values["original_length"])
     if kind == "yarn":
