@@ -43,7 +43,12 @@ MODELS = {
         "position": "learned",
         "max_length": 32,
     },
-    "t5": {"type": "encoder_decoder", "position": {"type": "buckets", "count": 8}},
+    # With sharper attention, the last bit of the weights moves one device's gradients by 2e-5.
+    "t5": {
+        "type": "encoder_decoder",
+        "position": {"type": "buckets", "count": 8},
+        "attention_scale": 0.1,
+    },
 }
 MESHES = [
     MeshConfig(**dict(zip(AXES, sizes, strict=True)))
