@@ -5,13 +5,16 @@ from typing import Any
 
 # Imported on first use, so that `ropewalk --help` does not wait for JAX.
 _HOMES = {
-    "load": "llm.inference",
-    "Model": "llm.inference",
+    "load": "llm.inference.loading",
+    "Model": "llm.inference.model",
     "convert": "llm.checkpoint.sources",
     "load_config": "llm.training.config",
     "train": "llm.training.loop",
     "plan": "llm.training.forecast",
     "perplexity": "llm.evaluate.perplexity",
+    "retrieval": "llm.evaluate.retrieval",
+    "sweep": "llm.evaluate.sweep",
+    "search": "llm.evaluate.search",
     "UserError": "llm.errors",
     "Diverged": "llm.errors",
 }

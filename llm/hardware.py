@@ -5,7 +5,9 @@ import ctypes
 import functools
 import os
 import platform
+import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -141,6 +143,24 @@ def _has_bfloat16(device: Any) -> bool:
     return True
 
 
+def jit(**settings: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` with `compiler_options`, which are not known until there are devices."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @functools.cache
+        def for_platform(_: bool) -> Any:
+            return jax.jit(function, compiler_options=compiler_options(), **settings)
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            return for_platform(on_cpu())(*arguments)
+
+        call.lower = lambda *arguments: for_platform(on_cpu()).lower(*arguments)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
 def compiler_options() -> dict[str, Any]:
     return {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
 
@@ -160,3 +180,11 @@ def peak_flops(dtype: str) -> float:
         product(matrix).block_until_ready()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds) * count
+
+
+def peak_memory_bytes() -> int:
+    """The most that one accelerator, or this process, has held so far."""
+    if stats := _own_device().memory_stats():
+        return stats["peak_bytes_in_use"]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if platform.system() == "Darwin" else peak * 1024

@@ -1,8 +1,11 @@
 """Progress and notices go to stderr, so that stdout holds only results."""
 
+import contextlib
 import logging
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
+from rich.progress import Progress
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -19,3 +22,14 @@ def show() -> None:
         logger.addHandler(_Handler())
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
+
+
+@contextlib.contextmanager
+def progress(what: str, total: float) -> Iterator[Callable[[float], None]]:
+    """A bar, on a terminal only. Call the result with each amount that is done."""
+    if not console.is_terminal:
+        yield lambda _: None
+        return
+    with Progress(console=console, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda amount: bar.advance(task, amount)

@@ -142,6 +142,14 @@ def gathered(array: jax.Array) -> jax.Array:
     return place(array, PartitionSpec())
 
 
+def replicated[T](tree: T) -> T:
+    """Host arrays that all processes hold, whole on every device. XLA would split them at will."""
+    if (mesh := jax.sharding.get_mesh()).empty:
+        return tree
+    where = jax.NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(where, x, x.shape), tree)
+
+
 def on_each_shard[F: Callable[..., Any]](function: F, inputs: Sequence[Any], outputs: Any) -> F:
     """Run `function` on each device's own part of its arguments.
 

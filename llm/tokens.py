@@ -27,6 +27,12 @@ class Tokens(NamedTuple):
         return cls(ids, segments, np.arange(length, dtype=np.int32) * segments)
 
 
+def bucket(length: int, smallest: int) -> int:
+    """Rounds up to one of four sizes an octave, so that new lengths rarely compile."""
+    step = max(smallest, 1 << max(0, length.bit_length() - 3))
+    return max(1, -(-length // step)) * step
+
+
 class Batch(NamedTuple):
     tokens: Tokens
     targets: Any

@@ -38,6 +38,22 @@ def number_tokenizer(size=50, words=None):
     return JsonTokenizer(model.to_str().encode())
 
 
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %} {{ {'user': 'w3', 'assistant': 'w4', 'system': 'w5'}"
+    "[m.role] }} {{ m.content }} {{ eos_token }}{% endfor %}{{ ' w4' if add_generation_prompt }}"
+)
+
+
+def chat_tokenizer():
+    """Both its template and its post-processor write the start token, w1."""
+    model = tokenizers.Tokenizer.from_str(number_tokenizer().content.decode())
+    model.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", None, [("w1", 1)])
+    tokenizer = JsonTokenizer(model.to_str().encode())
+    settings = {"chat_template": TEMPLATE, "bos_token": "w1", "eos_token": "</s>"}
+    tokenizer.companions["tokenizer_config.json"] = json.dumps(settings).encode()
+    return tokenizer
+
+
 def sentences(count, seed=0):
     choose = random.Random(seed).choice
     parts = [

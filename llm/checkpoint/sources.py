@@ -18,7 +18,7 @@ from llm.data.tokenizer import COMPANIONS, FILES
 from llm.errors import UserError
 from llm.files import local_path, location, new_folder
 from llm.model.config import ModelConfig
-from llm.model.rescaling import rescaled
+from llm.model.rescaling import Wish, rescaled
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 
@@ -60,7 +60,7 @@ def convert(
     to: str = "ropewalk",
     dtype: str | None = None,
     *,
-    rope: str | None = None,
+    rope: Wish | None = None,
     factor: float | None = None,
     original_length: int | None = None,
 ) -> Path:

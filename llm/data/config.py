@@ -1,5 +1,6 @@
 """The `data` and `tokenizer` sections of a run file."""
 
+import os
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -10,18 +11,18 @@ from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.data.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
 from llm.errors import UserError
 
-_OneOrMany = pydantic.BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])
+OneOrMany = pydantic.BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])
 _PathAlone = pydantic.BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)
 _Pattern = Annotated[str, pydantic.Field(min_length=1)]
 
 
 class Source(ReadOptions):
-    path: Annotated[tuple[_Pattern, ...], _OneOrMany, pydantic.Field(min_length=1)]
+    path: Annotated[tuple[_Pattern, ...], OneOrMany, pydantic.Field(min_length=1)]
     """Files, folders or globs."""
     weight: pydantic.PositiveFloat | None = None
 
 
-Sources = Annotated[tuple[Annotated[Source, _PathAlone], ...], _OneOrMany]
+Sources = Annotated[tuple[Annotated[Source, _PathAlone], ...], OneOrMany]
 
 
 class DataConfig(ReadOptions):
@@ -56,6 +57,13 @@ class DataConfig(ReadOptions):
         if self.train[0].weight is None:
             return [(self.files(self.train, columns), 1.0)]
         return [(self.files((source,), columns), source.weight or 0.0) for source in self.train]
+
+
+def files_at(paths: Any, text_field: str = "text") -> list[File]:
+    """One or more files, folders or globs."""
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+    data = DataConfig.parse({"train": list(map(str, paths)), "text_field": text_field})
+    return data.files(data.train)
 
 
 class TokenizerConfig(Config):

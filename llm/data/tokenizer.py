@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,10 @@ class Tokenizer(abc.ABC):
 
     def encode(self, text: str) -> list[int]:
         return self.prefix + self.encode_plain([text])[0] + self.suffix
+
+    def encode_marked(self, text: str) -> list[int]:
+        """Text that spells its own special tokens, as a chat template's does."""
+        return self.encode_plain([text])[0]
 
     @property
     def ending(self) -> list[int]:
@@ -136,6 +141,12 @@ class SentencePiece(Tokenizer):
                 first, *others = self._model.encode(text.split(SPACE_MARK))
                 rows[index] = first + [token for part in others for token in self._mark + part]
         return rows
+
+    def encode_marked(self, text: str) -> list[int]:
+        marks = {self.token_of(n): n for n in self.ids if self._model.is_control(n)}
+        parts = re.split(f"({'|'.join(map(re.escape, marks)) or '(?!)'})", text)
+        rows = ([marks[part]] if part in marks else self.encode_plain([part])[0] for part in parts)
+        return [token for row in rows for token in row]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))

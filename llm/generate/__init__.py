@@ -1,1 +1,1 @@
-"""Sampling and the decode loop."""
+"""Sampling, the compiled loops, and the queue that keeps their rows busy."""

@@ -1,11 +1,62 @@
 """From logits to the distribution that is sampled."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import pydantic
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from llm.config import Config, Count
+from llm.config import Config, Count, Fraction
+
+
+class Sampler(NamedTuple):
+    """None stands for off, so that other values of a setting compile nothing."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    penalty: float | None
+
+    def log_probabilities(
+        self, logits: Float[Array, "... V"], seen: Bool[Array, "... V"] | None = None
+    ) -> Float[Array, "... V"]:
+        """The penalty, temperature, top-k, top-p and min-p. Ties with the last one kept stay."""
+        logits = self.penalised(logits, seen)
+        if self.temperature is None:
+            best = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+            return jnp.where(best, 0.0, -jnp.inf)
+        gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
+        if self.top_k is not None:
+            gaps = _nearest(gaps, jnp.ones((), jnp.int32), self.top_k)
+        if self.top_p is not None:
+            gaps = _nearest(gaps, jax.nn.softmax(-gaps), self.top_p)
+        if self.min_p is not None:
+            gaps = jnp.where(gaps <= -jnp.log(self.min_p), gaps, jnp.inf)
+        return jax.nn.log_softmax(-gaps)
+
+    def penalised(self, logits: Array, seen: Array | None) -> Array:
+        if self.penalty is None or seen is None:
+            return logits
+        lowered = jnp.where(logits > 0, logits / self.penalty, logits * self.penalty)
+        return jnp.where(seen, lowered, logits)
+
+
+def _nearest(gaps: Array, weights: Array, wanted: float) -> Array:
+    """Keeps the smallest gaps whose weights reach `wanted`, and makes the others infinite.
+
+    Floats from zero up are ordered as their bits are, so bisection does without a slow sort.
+    """
+    bits = jax.lax.bitcast_convert_type(abs(gaps), jnp.int32)
+
+    def refine(place: Array, bound: Array) -> Array:
+        higher = bound | 1 << 30 - place
+        short = jnp.where(bits < higher, weights, 0).sum(-1, keepdims=True) < wanted
+        return jnp.where(short, higher, bound)
+
+    bound = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(bits[..., :1]))
+    return jnp.where(bits <= bound, gaps, jnp.inf)
 
 
 class Sampling(Config):
@@ -13,18 +64,13 @@ class Sampling(Config):
     """0 always takes the likeliest token."""
     top_k: Count | None = None
     top_p: float = pydantic.Field(default=1.0, gt=0, le=1)
+    min_p: Fraction = 0.0
+    repetition_penalty: float = pydantic.Field(default=1.0, ge=1e-3, le=1e3)
 
-    def log_probabilities(self, logits: Float[Array, "... V"]) -> Float[Array, "... V"]:
-        """Temperature, then top-k, then top-p. Tokens that tie with the last one kept are kept."""
-        size = logits.shape[-1]
+    @property
+    def sampler(self) -> Sampler:
+        penalty = None if self.repetition_penalty == 1 else self.repetition_penalty
         if self.temperature < 1e-30:  # float32 could not divide by it
-            return jnp.where(jnp.arange(size) == logits.argmax(-1, keepdims=True), 0.0, -jnp.inf)
-        logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
-        if self.top_k or self.top_p < 1:
-            best = jax.lax.top_k(logits, min(self.top_k or size, size))[0]
-            if self.top_p < 1:
-                probabilities = jax.nn.softmax(best)
-                before = probabilities.cumsum(-1) - probabilities
-                best = jnp.where(before < self.top_p, best, jnp.inf)
-            logits = jnp.where(logits >= best.min(-1, keepdims=True), logits, -jnp.inf)
-        return jax.nn.log_softmax(logits)
+            return Sampler(None, None, None, None, penalty)
+        top_p = None if self.top_p == 1 else self.top_p
+        return Sampler(min(self.temperature, 1e30), self.top_k, top_p, self.min_p or None, penalty)

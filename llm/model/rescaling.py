@@ -1,6 +1,7 @@
 """Replaces a model's RoPE scaling with one that is asked for by name."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import pydantic
 
@@ -9,6 +10,9 @@ from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.ops.rope import LongRope, Rope
 
+type Wish = str | Mapping[str, Any] | Rescaling
+"""A kind of scaling, its settings, or a file of them."""
+
 
 class Rescaling(Config):
     type: Literal["none", "linear", "pi", "ntk", "dynamic", "yarn", "llama3", "longrope"]
@@ -16,6 +20,16 @@ class Rescaling(Config):
     """Relative to the length before any scaling."""
     original_length: Count | None = None
     """That length, if it is not the one that the checkpoint states."""
+
+    # Each scaling checks the settings that it takes, and refuses the others.
+    attention_factor: float | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool | None = None
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    short_factor: tuple[float, ...] | None = None
+    long_factor: tuple[float, ...] | None = None
 
     @pydantic.model_validator(mode="after")
     def _has_factor(self) -> Self:
@@ -28,23 +42,37 @@ class Rescaling(Config):
             raise UserError(f"this model has no RoPE to scale; its positions are {rope.type}")
         if self.type == "none":
             return model.replace(position=Rope(theta=rope.theta))
-        scaling: dict = {"type": self.type.replace("pi", "linear"), "factor": self.factor}
-        stated = rope.scaling and rope.scaling.original_length
-        scaling["original_length"] = self.original_length or stated or model.max_length or None
-        if self.type == "longrope":
+        scaling: dict = {"original_length": unscaled_length(model) or None}
+        if self.type == "longrope" and not (self.short_factor and self.long_factor):
             if not isinstance(own := rope.scaling, LongRope):
-                raise UserError("longrope needs a checkpoint that has its lists of factors")
+                raise UserError(
+                    "longrope needs lists of factors, which this checkpoint lacks; "
+                    "`ropewalk eval search` finds some"
+                )
             scaling |= {"short_factor": own.short_factor, "long_factor": own.long_factor}
+        scaling |= self.model_dump(exclude_none=True) | {"type": self.type.replace("pi", "linear")}
         return model.replace(position={"theta": rope.theta, "scaling": scaling})
 
 
+def is_kind(rope: Wish) -> bool:
+    return isinstance(rope, str) and not rope.lower().endswith((".json", ".yaml", ".yml"))
+
+
+def unscaled_length(model: ModelConfig) -> int:
+    scaling = model.position.scaling if isinstance(model.position, Rope) else None
+    return (scaling and scaling.original_length) or model.max_length
+
+
 def rescaled(
-    model: ModelConfig, rope: str | None, factor: float | None, original_length: int | None
+    model: ModelConfig, rope: Wish | None, factor: float | None, original_length: int | None
 ) -> ModelConfig:
     """By the options that every command takes. With none of them, the model's own scaling stays."""
+    given = {"factor": factor, "original_length": original_length}
+    given = {name: value for name, value in given.items() if value is not None}
     if rope is None:
-        if (factor, original_length) != (None, None):
+        if given:
             raise UserError("a factor or an original length needs a kind of rope, such as yarn")
         return model
-    values = {"type": rope.lower(), "factor": factor, "original_length": original_length}
-    return Rescaling.parse(values, "rope").apply(model)
+    if isinstance(rope, str):
+        rope = {"type": rope.lower()} if is_kind(rope) else Rescaling.load(rope)
+    return Rescaling.parse(dict(rope) | given, "rope").apply(model)

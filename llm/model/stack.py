@@ -12,7 +12,7 @@ from llm.model.attention import View
 from llm.model.block import Block, Context, Trace
 from llm.model.config import Execution, ModelConfig
 from llm.model.layers import Norm, look_up
-from llm.model.weights import Weight
+from llm.model.weights import Params, Weight
 from llm.ops.attention import ring
 from llm.ops.attention.blockwise import ATTENDED
 from llm.ops.attention.mask import Mask
@@ -29,7 +29,7 @@ from llm.ops.positions import (
     TableBias,
     sequence_lengths,
 )
-from llm.ops.rope import Rope
+from llm.ops.rope import Rope, Spectrum
 from llm.sharding import axes_of, gathered, on_each_shard
 from llm.tokens import Tokens
 
@@ -41,6 +41,8 @@ class Stack(nn.Module):
     execution: Execution
     layers: int
     causal: bool
+    spectrum: Spectrum | None = None
+    """In place of the config's."""
 
     @nn.compact
     def __call__(
@@ -82,7 +84,11 @@ class Stack(nn.Module):
             for i in range(self.layers):
                 remembered = cache.memory[i] if cache and cache.memory else None
                 before = Trace(cache.layers[i] if cache else None, remembered)
-                x, trace = self._block(i, name=f"layer_{i}")(x, i, context, before)
+                if cache:
+                    params = self.variables["params"][f"layer_{i}"]
+                    x, trace = _apply(self._block(i, parent=None), params, x, i, context, before)
+                else:
+                    x, trace = self._block(i, name=f"layer_{i}")(x, i, context, before)
                 traces.append(trace)
         if cache:
             layers, memories = (tuple(filter(None, (t[n] for t in traces))) for n in (0, 1))
@@ -97,7 +103,8 @@ class Stack(nn.Module):
         c = self.config
         match position := c.position:
             case Rope():
-                view = view._replace(rotation=position.rotation(c.head_size, positions, lengths))
+                spectrum = self.spectrum or position.spectrum(c.head_size)
+                view = view._replace(rotation=spectrum.rotation(positions, lengths))
             case Sinusoidal():
                 x += position(positions, c.width)
             case Learned():
@@ -151,3 +158,9 @@ class Stack(nn.Module):
         inputs: tuple = (jnp.arange(0, self.layers, period), stacked)
         x, traces = jax.lax.scan(run, x, inputs)
         return x, [t for n in range(len(runs)) for t in jax.tree.map(itemgetter(n), traces)]
+
+
+@jax.jit(static_argnums=0)
+def _apply(block: Any, params: Params, *inputs: Any) -> tuple[Array, Trace]:
+    """Layers of one kind are traced once, which is most of the wait for a first token."""
+    return block.apply({"params": params}, *inputs)

@@ -1,7 +1,8 @@
 """The whole model: embeddings, one or two stacks, and a head."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -16,6 +17,7 @@ from llm.model.weights import INIT_STD, Layout, Params, Weight
 from llm.ops.cross_entropy import Readout
 from llm.ops.experts import Routing
 from llm.ops.kv_cache import Cache
+from llm.ops.rope import Rope
 from llm.sharding import on_each_shard, place
 from llm.tokens import Tokens
 
@@ -56,15 +58,18 @@ class Transformer(nn.Module):
         def embed(tokens: Tokens) -> Array:
             return look_up(embedding, tokens.ids).astype(jnp.float32) * c.embedding_scale
 
+        stack = functools.partial(
+            Stack, c, self.execution, spectrum=self.get_variable("params", "spectrum")
+        )
         memory, segments = None, cache.memory_segments if cache else None
         routing: list[Routing] = []
         if source:
-            encoder = Stack(c, self.execution, c.encoder_layers, causal=False, name="encoder")
+            encoder = stack(c.encoder_layers, causal=False, name="encoder")
             memory, _, routing = encoder(embed(source), source)
             segments = source.segments
         causal = c.type != "encoder"
-        stack = Stack(c, self.execution, c.layers, causal, name="decoder" if causal else "encoder")
-        states, cache, more = stack(embed(tokens), tokens, memory, segments, cache)
+        last = stack(c.layers, causal, name="decoder" if causal else "encoder")
+        states, cache, more = last(embed(tokens), tokens, memory, segments, cache)
         picked = states if picks is None else on_each_shard(_pick, ["B", "B"], "B")(states, picks)
         return Output(self._head(picked) * c.logit_scale, states, cache, routing + more)
 
@@ -104,10 +109,33 @@ class Transformer(nn.Module):
         table = params["embedding" if self.config.tie_embeddings else "unembedding"]
         return Readout(table, params.get("token_bias"), self.config.logit_cap)
 
+    @property
+    def cache_value_bytes(self) -> int:
+        return jnp.dtype(self.execution.dtype).itemsize
+
     @nn.nowrap
-    def empty_cache(self, rows: int, capacity: int) -> Cache:
-        shape = (rows, capacity, self.config.kv_heads, self.config.head_size)
-        return Cache.empty(self.config.layers, shape, self.execution.dtype)
+    def empty_cache(self, rows: int, capacity: int, source_length: int = 0) -> Cache:
+        c = self.config
+        shape = (rows, capacity, c.kv_heads, c.head_size)
+        return Cache.empty(c.layers, shape, self.execution.dtype, source_length)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A model with its parameters, as an argument of compiled functions."""
+
+    model: Transformer = dataclasses.field(metadata={"static": True})
+    params: Params
+
+    @classmethod
+    def of(cls, model: Transformer, params: Params) -> Self:
+        """The RoPE scaling moves among the parameters, so that another one compiles nothing."""
+        config = model.config
+        if not isinstance(config.position, Rope):
+            return cls(model, params)
+        plain = Transformer(config.replace(position=Rope()), model.execution)
+        return cls(plain, params | {"spectrum": config.position.spectrum(config.head_size)})
 
 
 def _pick(states: Array, picks: Array) -> Array:

@@ -42,6 +42,10 @@ class Weight:
     def spec(self, rules: Rules) -> jax.P:
         return spec(self.dimensions, self.shape, rules)
 
+    def dtype(self, compute: str) -> str:
+        """What it is kept in for inference."""
+        return "float32" if self.kind == "vector" else compute
+
     def sample(self, key: Array) -> Array:
         if self.kind == "vector":
             return jnp.full(self.shape, self.fill, jnp.float32)

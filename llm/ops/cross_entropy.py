@@ -64,17 +64,17 @@ def cross_entropy(
 
 def token_nats(
     hidden: Float[Array, "B T D"], readout: Readout, targets: Int[Array, "B T"]
-) -> Float[Array, "B T"]:
-    """Each target's loss, for evaluation."""
+) -> Float[Array, "B T 2"]:
+    """Each target's loss, and how far its logit is below the likeliest token's."""
     split = axes_of("V", len(readout.table))
 
     def on_shard(hidden: Array, readout: Readout, targets: Array) -> Array:
         def of_chunk(chunk: tuple) -> Array:
             softmax = _Softmax.of(readout(chunk[0]), chunk[1], split)
-            return softmax.log_z - softmax.wanted
+            return jnp.hstack([softmax.log_z, softmax.peak]) - softmax.wanted
 
         nats = jax.lax.map(of_chunk, _in_chunks(_chunk_size(), hidden, targets))
-        return nats.ravel()[: targets.size].reshape(targets.shape)
+        return nats.reshape(-1, 2)[: targets.size].reshape(*targets.shape, 2)
 
     return on_each_shard(on_shard, ["BT", "V", "BT"], "BT")(hidden, readout, targets)
 

@@ -44,12 +44,20 @@ class Cache(NamedTuple):
     memory_segments: Int[Array, "B S"] | None = None
 
     @classmethod
-    def empty(cls, layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike) -> Self:
-        def zeros() -> Array:
-            return place(jnp.zeros(shape, dtype), "BSK")
+    def empty(
+        cls, layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike, source_length: int = 0
+    ) -> Self:
+        rows, capacity, *heads = shape
 
-        blank = [LayerCache(zeros(), zeros()) for _ in range(layers)]
-        return cls(tuple(blank), jnp.zeros(shape[0], jnp.int32), jnp.full(shape[0], shape[1]))
+        def blank(length: int) -> tuple[LayerCache, ...]:
+            zeros = place(jnp.zeros((rows, length, *heads), dtype), "BSK")
+            return (LayerCache(zeros, zeros),) * layers
+
+        cache = cls(blank(capacity), jnp.zeros(rows, jnp.int32), jnp.full(rows, capacity))
+        if not source_length:
+            return cache
+        segments = place(jnp.zeros((rows, source_length), jnp.int32), "BS")
+        return cache._replace(memory=blank(source_length), memory_segments=segments)
 
     @property
     def capacity(self) -> int:

@@ -13,12 +13,49 @@ from llm.config import Config, Count
 _Factor = Annotated[float, pydantic.Field(ge=1)]
 
 
+class Rotation(NamedTuple):
+    cos: Float[Array, "B T 1 H/2"]
+    sin: Float[Array, "B T 1 H/2"]
+
+
+class Spectrum(NamedTuple):
+    """Any scaling as plain numbers, so that one compiled program serves them all."""
+
+    short: Float[np.ndarray, "H/2"]
+    long: Float[np.ndarray, "H/2"]
+    """The frequencies of a sequence that ends past `original_length`."""
+    magnitude: float = 1.0
+    original_length: float = 1.0
+    growth: float = 0.0
+    """How fast theta rises with a sequence's length past the original one."""
+
+    def frequencies(self, lengths: Int[Array, "B T"]) -> Float[Array, "B T H/2"]:
+        """`lengths` holds the final length of each token's own sequence."""
+        excess = jnp.maximum(lengths[..., None] - self.original_length, 0) / self.original_length
+        slowing = (1 + self.growth * excess) ** np.linspace(0, 1, len(self.long), dtype=np.float32)
+        return jnp.where(excess > 0, self.long, self.short) / slowing
+
+    def regime(self, lengths: np.ndarray) -> np.ndarray:
+        """Equal for final lengths that have the same frequencies."""
+        excess = np.maximum(lengths - self.original_length, 0)
+        return excess if self.growth else (excess > 0) & (self.long != self.short).any()
+
+    def rotation(self, positions: Int[Array, "B T"], lengths: Array) -> Rotation:
+        """Always in float32: bfloat16 cannot tell position 257 from 256."""
+        angles = positions[..., None].astype(jnp.float32) * self.frequencies(lengths)
+        return Rotation(*(self.magnitude * wave(angles[:, :, None]) for wave in (jnp.cos, jnp.sin)))
+
+
 class _Scaling(Config):
     factor: _Factor
 
-    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
-        """What each frequency is divided by: [H/2], or [B, T, H/2] if `lengths` matter."""
+    def divisors(self, frequencies: np.ndarray) -> Any:
+        """What each frequency is divided by."""
         return self.factor
+
+    def spectrum(self, frequencies: np.ndarray) -> Spectrum:
+        scaled = frequencies / self.divisors(frequencies)
+        return Spectrum(scaled, scaled, self.magnitude)
 
     @property
     def magnitude(self) -> float:
@@ -45,7 +82,7 @@ class Ntk(_Scaling):
     type: Literal["ntk"] = "ntk"
     original_length: Count | None = None
 
-    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
+    def divisors(self, frequencies: np.ndarray) -> Any:
         return self.factor ** np.linspace(0, 1, len(frequencies))
 
 
@@ -55,9 +92,8 @@ class Dynamic(_Scaling):
     type: Literal["dynamic"] = "dynamic"
     original_length: Count
 
-    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
-        excess = jnp.maximum(lengths[..., None] / self.original_length - 1, 0)
-        return (1 + self.factor * excess) ** np.linspace(0, 1, len(frequencies), dtype=np.float32)
+    def spectrum(self, frequencies: np.ndarray) -> Spectrum:
+        return Spectrum(frequencies, frequencies, 1.0, self.original_length, self.factor)
 
 
 class Yarn(_Scaling):
@@ -68,7 +104,7 @@ class Yarn(_Scaling):
     attention_factor: pydantic.PositiveFloat | None = None
     truncate: bool = True
 
-    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
+    def divisors(self, frequencies: np.ndarray) -> Any:
         # Checkpoints ramp over the pair's index, where the paper's text ramps over its turns.
         def pair_with(turns: float) -> float:
             return math.log(2 * math.pi * turns / self.original_length, frequencies[1])
@@ -90,7 +126,7 @@ class Llama3(_Scaling):
     low_freq_factor: pydantic.PositiveFloat = 1
     high_freq_factor: pydantic.PositiveFloat = 4
 
-    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
+    def divisors(self, frequencies: np.ndarray) -> Any:
         turns = self.original_length * frequencies / (2 * math.pi)
         span = self.high_freq_factor - self.low_freq_factor
         return self._blend((self.high_freq_factor - turns) / (span or 1e-9))
@@ -109,9 +145,9 @@ class LongRope(_Scaling):
         vars(self).update(attention_factor=self.attention_factor or usual)
         return self
 
-    def divisors(self, frequencies: np.ndarray, lengths: Array) -> Any:
-        long = lengths[..., None] > self.original_length
-        return jnp.where(long, jnp.array(self.long_factor), jnp.array(self.short_factor))
+    def spectrum(self, frequencies: np.ndarray) -> Spectrum:
+        short, long = frequencies / self.short_factor, frequencies / self.long_factor
+        return Spectrum(short, long, self.magnitude, self.original_length)
 
     @property
     def magnitude(self) -> float:
@@ -121,11 +157,6 @@ class LongRope(_Scaling):
 Scaling = Annotated[
     Linear | Ntk | Dynamic | Yarn | Llama3 | LongRope, pydantic.Field(discriminator="type")
 ]
-
-
-class Rotation(NamedTuple):
-    cos: Float[Array, "B T 1 H/2"]
-    sin: Float[Array, "B T 1 H/2"]
 
 
 class Rope(Config):
@@ -149,17 +180,10 @@ class Rope(Config):
             return self
         return Rope(theta=self.theta * self.scaling.factor ** (head_size / (head_size - 2)))
 
-    def frequencies(self, head_size: int, lengths: Int[Array, "B T"]) -> Array:
-        """`lengths` holds the final length of each token's own sequence."""
+    def spectrum(self, head_size: int) -> Spectrum:
         plain = self.theta ** -(np.arange(0, head_size, 2) / head_size)
-        divisors = self.scaling.divisors(plain, lengths) if self.scaling else 1
-        return jnp.asarray(plain / divisors, jnp.float32)
-
-    def rotation(self, head_size: int, positions: Int[Array, "B T"], lengths: Array) -> Rotation:
-        """Always in float32: bfloat16 cannot tell position 257 from 256."""
-        angles = positions[..., None].astype(jnp.float32) * self.frequencies(head_size, lengths)
-        magnitude = self.scaling.magnitude if self.scaling else 1
-        return Rotation(*(magnitude * wave(angles[:, :, None]) for wave in (jnp.cos, jnp.sin)))
+        found = self.scaling.spectrum(plain) if self.scaling else Spectrum(plain, plain)
+        return Spectrum._make(np.asarray(value, np.float32) for value in found)
 
 
 def rotate(x: Float[Array, "B T N H"], by: Rotation) -> Float[Array, "B T N H"]:

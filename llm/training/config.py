@@ -14,6 +14,7 @@ from llm.model.rescaling import Rescaling
 from llm.objectives.supervised import LanguageModel, Objective
 from llm.ops.attention import Backend
 from llm.sharding import MeshConfig
+from llm.training.evaluation import EvaluationConfig
 from llm.training.optimizer import AdamW, Optimizer
 
 
@@ -64,6 +65,7 @@ class RunConfig(Config):
     optimizer: Optimizer = AdamW()
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
+    evaluate: EvaluationConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig()
     seed: Seed = 0
 

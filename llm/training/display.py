@@ -42,7 +42,9 @@ class Display:
         if step == self._steps or (self._bar.disable and now - self._printed >= _LINE_INTERVAL):
             log.info(line)
             self._printed = now
-        if held_out := [f"{k} {v:.4f}" for k, v in row.items() if k.startswith("valid_")]:
+        if held_out := [
+            f"{k} {v:.4f}" for k, v in row.items() if k.startswith(("valid_", "eval_"))
+        ]:
             log.info("step %d  %s", step, "  ".join(held_out))
 
     def close(self) -> None:

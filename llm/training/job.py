@@ -19,6 +19,7 @@ from llm.data.readers import File
 from llm.data.store import TokenStore, open_store
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
+from llm.evaluate.suite import Trial
 from llm.files import cache_folder, location
 from llm.model.config import ModelConfig
 from llm.model.transformer import layout_of
@@ -47,6 +48,7 @@ class Job:
     share: Share
     batches: grain.MapDataset[Batch]
     validation: grain.MapDataset[Batch] | None
+    trials: list[Trial]
     tokens: int
     """In the training data."""
     record: dict[str, Any]
@@ -96,6 +98,7 @@ def prepare(config: RunConfig, resumed: Checkpoint | None = None) -> Job:
     mixture = [(rows(store), weight) for store, weight in corpus.train]
     chosen, limit = plan(config, model), config.validation.batches
     share = Share.of(chosen.mesh, size)
+    held_out = [] if objective.columns else config.data.files(config.data.valid)
     return Job(
         config=config,
         plan=chosen,
@@ -103,6 +106,7 @@ def prepare(config: RunConfig, resumed: Checkpoint | None = None) -> Job:
         share=share,
         batches=training_batches(mixture, size, config.seed, model.dropout > 0, share.rows),
         validation=corpus.valid and validation_batches(rows(corpus.valid), size, limit, share.rows),
+        trials=config.evaluate.trials(corpus.tokenizer, model, held_out) if config.evaluate else [],
         tokens=sum(store.tokens for store, _ in corpus.train),
         record=record,
         origin=origin,

@@ -22,7 +22,7 @@ from llm.data.batches import prefetched
 from llm.errors import Damaged, Diverged, Interrupted, UserError
 from llm.files import location
 from llm.model.cost import parameter_count, training_flops
-from llm.training import execution, resume, run_folder, signals
+from llm.training import evaluation, execution, resume, run_folder, signals
 from llm.training.config import RunConfig
 from llm.training.display import Display
 from llm.training.feeding import to_devices
@@ -158,15 +158,20 @@ class _Loop:
                     validating = self.validate and (
                         step == last or step % config.validation.every == 0
                     )
+                    evaluating = config.evaluate and (
+                        step == last or step % config.evaluate.every == 0
+                    )
                     saving = stopping or step == last or step % config.checkpoint.every == 0
                     traced = config.profile and step - done == _PROFILED[-1]
-                    if not (validating or saving or traced):
+                    if not (validating or evaluating or saving or traced):
                         continue
                     row, unread = unread(), None
                 if traced:
                     trace.close()
                 if self.validate and validating:
                     row |= self.validate(self.state.params)
+                if evaluating:
+                    row |= self._evaluate()
                 report(row)
                 if saving:
                     with hosts.watched(f"saving step {step}", hosts.SLOW):
@@ -205,6 +210,11 @@ class _Loop:
             }
 
         return read
+
+    def _evaluate(self) -> Row:
+        job = self.job
+        model = evaluation.for_inference(job.plan.trainer.model, self.state.params, job.tokenizer)
+        return evaluation.evaluate(job.trials, model)
 
     def _save(self, step: int, folder: RunFolder) -> None:
         if not _is_finite(self.state):  # the loss was taken before the update

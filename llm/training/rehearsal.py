@@ -71,7 +71,7 @@ def h100s(count: int) -> list[Any]:
         raise UserError(f"H100s come in nodes of {node}, so there cannot be {count}")
     if not has_cuda():
         raise UserError('compiling for H100s needs CUDA\'s compiler: pip install ".[compile]"')
-    target = importlib.resources.read_text("llm.training", "h100.textproto")
+    target = (importlib.resources.files("llm.training") / "h100.textproto").read_text()
     shape = f"1x{-(-count // node)}x{min(count, node)}"
     return topologies.get_topology_desc(
         "h100", "cuda", target_config=target, topology=shape

@@ -12,7 +12,7 @@ from llm.data import encoding
 from llm.data.readers import File
 from llm.evaluate import perplexity
 from llm.evaluate.windows import windows
-from llm.inference import Model
+from llm.inference.model import Model
 from llm.model.config import ModelConfig
 from llm.model.rescaling import rescaled
 from tests import reference

@@ -30,7 +30,12 @@ def test_a_mesh_gives_transformers_logits_and_one_devices_tokens(tmp_path, use_d
         np.testing.assert_allclose(split.embed(PROMPTS), alone.embed(PROMPTS), atol=1e-5)
     else:
         options = {"max_new_tokens": 12, "top_k": 9, "seed": 1}
-        assert split.generate(PROMPTS, **options) == alone.generate(PROMPTS, **options)
+        expected = alone.generate(PROMPTS, **options)
+        assert split.generate(PROMPTS, **options) == expected
+        if case in ("llama", "t5"):
+            options |= {"draft_tokens": 2}
+            guessed = split.generate(PROMPTS * 3, draft=split, **options)
+            assert guessed == alone.generate(PROMPTS * 3, draft=alone, **options)
 
 
 def test_a_model_too_large_for_one_device_is_split(tmp_path, use_devices, monkeypatch):

@@ -12,7 +12,7 @@ import llm
 from llm.generate import decode
 from llm.generate.sampling import Sampling
 from llm.model.config import Execution
-from llm.model.transformer import Transformer, layout_of
+from llm.model.transformer import Program, Transformer, layout_of
 from llm.ops import grouped
 from llm.ops.attention import attention
 from llm.ops.attention.mask import Mask
@@ -20,7 +20,6 @@ from llm.ops.attention.scoring import Scoring
 from llm.ops.positions import SlopeBias
 from llm.planning.work import Strategy
 from llm.sharding import AXES, WEIGHT_RULES, MeshConfig, build_mesh
-from llm.tokens import Tokens
 from llm.training import rehearsal
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -152,14 +151,17 @@ def test_a_decode_step_on_8_h100s_copies_no_cache_of_128k_tokens():
         params = jax.tree.map(
             lambda w: blank(*w.shape, where=w.spec(WEIGHT_RULES)), layout_of(config)
         )
-        prompts = Tokens(*[blank(rows, 256, dtype="int32")] * 3)
-        prefill = decode._prefill.trace(model, 131072, params, prompts, None, 9)
-        assert "mosaic_gpu" in prefill.lower().compile().as_text()
-        keys = jax.ShapeDtypeStruct(
-            (rows,), jax.eval_shape(jax.random.key, 0).dtype, sharding=jax.P()
+        program, counts = Program.of(model, params), blank(rows, dtype="int32")
+        cache = jax.jit(model.empty_cache, static_argnums=(0, 1)).trace(rows, 131072).out_info
+        history = blank(rows, 131072, dtype="int32")
+        prefill = decode.prefill.lower(256, program, cache, history, counts, 1)
+        assert "mosaic_gpu" in prefill.compile().as_text()
+        rules = decode.Rules(Sampling().sampler, *[blank(config.vocab_size, dtype="bool")] * 2)
+        scores, seeds = blank(rows, 131072, dtype="float32"), blank(rows, 2, dtype="int32")
+        state = decode.State(
+            decode.Rows(history, scores, counts, counts, counts, seeds), cache, None
         )
-        rules = decode.Rules(*[blank(config.vocab_size, dtype="bool")] * 2, keys)
-        loop = decode._loop.lower(model, Sampling(), params, rules, prefill.out_info, 9).compile()
+        loop = decode.decode.lower(0, program, None, rules, state, 9, 1).compile()
     assert "mosaic_gpu" in loop.as_text()
     one_layers_keys = rows * 131072 * config.kv_heads * config.head_size * 2 / 8
     assert loop.memory_analysis().temp_size_in_bytes < one_layers_keys

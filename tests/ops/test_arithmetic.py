@@ -46,5 +46,5 @@ def test_a_weights_gradient_is_not_rounded_to_bfloat16():
 
 def test_positions_do_not_pass_through_bfloat16():
     x = jnp.zeros((1, 2, 1, 8), jnp.bfloat16).at[..., 0].set(1)
-    turned = rotate(x, Rope().rotation(8, jnp.array([[257, 8191]]), None))
+    turned = rotate(x, Rope().spectrum(8).rotation(jnp.array([[257, 8191]]), jnp.array([8192])))
     np.testing.assert_allclose(np.float32(turned[0, :, 0, 0]), [0.819, -0.646], atol=3e-3)

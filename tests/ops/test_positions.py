@@ -12,17 +12,17 @@ from llm.ops.rope import Rope
 
 def test_yarn_ramps_as_checkpoints_do():
     rope = Rope(theta=1e6, scaling={"type": "yarn", "factor": 4, "original_length": 32768})
-    ratios = rope.frequencies(128, None) / Rope(theta=1e6).frequencies(128, None)
+    ratios = rope.spectrum(128).long / Rope(theta=1e6).spectrum(128).long
     np.testing.assert_allclose(ratios[:24], 1, rtol=1e-6)
     np.testing.assert_allclose(ratios[40:], 0.25, rtol=1e-6)
     assert ratios[31] == pytest.approx(0.647059, rel=1e-5)
-    cos = rope.rotation(128, jnp.zeros((1, 1), int), None).cos
+    cos = rope.spectrum(128).rotation(jnp.zeros((1, 1), int), jnp.ones((1, 1))).cos
     np.testing.assert_allclose(cos, 1.138629, rtol=1e-6)
 
 
 def test_dynamic_scaling_follows_each_sequence_alone():
     rope = Rope(scaling={"type": "dynamic", "factor": 2, "original_length": 32})
-    second = rope.frequencies(16, jnp.array([[64], [20]]))[:, 0, 1]
+    second = rope.spectrum(16).frequencies(jnp.array([[64], [20]]))[:, 0, 1]
     np.testing.assert_allclose(second**-8, [35097.92, 10_000], rtol=1e-5)
 
 

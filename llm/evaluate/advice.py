@@ -1,0 +1,104 @@
+"""Which scaling to ship, and the lines that ask for it."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import yaml
+
+from llm.checkpoint.hf.rope import rope as hf_rope
+from llm.evaluate.retrieval import THRESHOLD, Result, by_length
+from llm.model.config import ModelConfig
+from llm.ops.rope import Rope
+
+TOLERANCE = 0.1  # nats that a longer context may cost on the same tokens, and still count as used
+
+
+def label(config: ModelConfig) -> str:
+    if not isinstance(rope := config.position, Rope):
+        return rope.type
+    return f"{rope.scaling.type} x{rope.scaling.factor:.4g}" if rope.scaling else "none"
+
+
+def judge(configs: Mapping[str, ModelConfig], results: Sequence[Result]) -> Result:
+    """At the longest length: of the scalings that may retrieve as well as any, the lowest loss."""
+    longest = max(result["length"] for result in results)
+    rows = [
+        {"scaling": name, **_standing([r for r in results if r["scaling"] == name])}
+        | _frequencies(config, longest)
+        for name, config in configs.items()
+    ]
+    floor = max((row["score_interval"] or [0])[0] for row in rows)
+    level = [row for row in rows if (row["score"] or 0) >= floor]
+    best = min(level, key=lambda row: (row["loss"] or 0, -(row["score"] or 0), -row["mean_score"]))
+    name, usable = best["scaling"], best["usable_length"]
+    facts = [f"loss {best['loss']:.3f}"] if best["loss"] is not None else []
+    facts += [f"retrieval {best['score']:.0%}"] if best["score"] is not None else []
+    reason = f"{name} is best at {longest:,} tokens, with {' and '.join(facts)}."
+    if usable != longest:
+        reach = f"only up to {usable:,}" if usable else "at none of these lengths"
+        reason += f" But it holds up {reach}; fine-tune it at the length that you need."
+    lines = config_lines(configs[name], longest)
+    return {"recommendation": {"scaling": name, "reason": reason, **lines}, "scalings": rows}
+
+
+def _standing(results: Sequence[Result]) -> Result:
+    losses = {result["length"]: result["loss"] for result in results if "loss" in result}
+    scores = {row["length"]: row for row in by_length(results)}
+    lengths = sorted(losses.keys() | scores)
+    usable = [
+        length
+        for length in lengths
+        if (not scores or scores[length]["score"] > THRESHOLD)
+        and (not losses or losses[length] <= losses[lengths[0]] + TOLERANCE)
+    ]
+    last = scores.get(lengths[-1], {})
+    return {
+        "loss": losses.get(lengths[-1]),
+        "score": last.get("score"),
+        "score_interval": last.get("interval"),
+        "mean_score": float(np.mean([row["score"] for row in scores.values()] or 0)),
+        "usable_length": max(usable, default=None),
+    }
+
+
+def _frequencies(config: ModelConfig, length: int) -> Result:
+    if not isinstance(rope := config.position, Rope):
+        return {"rope": None}
+    plain = Rope(theta=rope.theta).spectrum(config.head_size).short
+    spectrum = rope.spectrum(config.head_size)
+    return {
+        "rope": rope.model_dump(mode="json"),
+        "wavelengths": (2 * math.pi / plain).tolist(),
+        "slowed_by": (
+            plain / np.asarray(spectrum.frequencies(np.array([[length]])))[0, 0]
+        ).tolist(),
+        "magnitude": float(spectrum.magnitude),
+    }
+
+
+def config_lines(config: ModelConfig, length: int) -> dict[str, Any]:
+    """For a command, a run file and a Hugging Face config.json."""
+    if not isinstance(rope := config.position, Rope):
+        return {}
+    settings: dict[str, Any] = {"type": "none"}
+    if rope.scaling:
+        stated = rope.scaling.model_dump(mode="json", exclude_defaults=True)
+        settings = {"type": rope.scaling.type} | stated
+    options = [
+        f"--{key.replace('_', '-').replace('type', 'rope')} {value}"
+        for key, value in settings.items()
+    ]
+    plain = settings.keys() <= {"type", "factor", "original_length"}
+    exported = config.replace(position=rope.portable(config.head_size))
+    longer = {"max_position_embeddings": max(length, config.max_length)} if rope.scaling else {}
+    return {
+        "settings": settings,
+        "options": " ".join(options) if plain else "--rope rope.json",
+        "run_file": yaml.safe_dump(
+            {"rope": settings}, default_flow_style=None, sort_keys=False
+        ).strip(),
+        "config_json": json.dumps(longer | hf_rope().write(exported)),
+    }

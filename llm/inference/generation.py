@@ -1,0 +1,192 @@
+"""One request to generate: its options, its run, and its results."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import numpy as np
+import pydantic
+
+from llm.cluster import hosts
+from llm.config import Count, Seed
+from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
+from llm.generate.decode import Rules
+from llm.generate.sampling import Sampling
+from llm.generate.scheduler import Prompt, Scheduler, Slots, Usage
+from llm.generate.text import Transcript
+from llm.model.transformer import Program
+
+if TYPE_CHECKING:
+    from llm.inference.model import Model
+
+LOOK_UP = "ngram"
+
+
+class Request(Sampling):
+    model_config = pydantic.ConfigDict(coerce_numbers_to_str=False)
+
+    max_new_tokens: Count = 100
+    stop: tuple[int | str, ...] = ()
+    """Token ids and strings that end a text, besides the checkpoint's end tokens."""
+    seed: Seed | tuple[Seed, ...] | None = None
+    """One for all, or one for each prompt. Random if left out."""
+    chat: bool = False
+    """Makes each text a user's message, in the model's template."""
+    draft: Any = None
+    """A smaller model that guesses tokens ahead, or "ngram" to look them up in the text so far."""
+    draft_tokens: int | None = pydantic.Field(default=None, ge=1, le=63)
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str | int) else stop
+
+    @classmethod
+    def over_defaults(cls, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Self:
+        """An option that is left out, or None, is as the checkpoint states it, if it does."""
+        stated = tokenizer.settings("generation_config.json")
+        defaults = {
+            k: stated[k] for k in [*Sampling.model_fields, "max_new_tokens"] if stated.get(k)
+        }
+        if stated.get("do_sample") is False:
+            defaults["temperature"] = 0
+        given = {name: value for name, value in options.items() if value is not None}
+        origin = "generation_config.json"
+        return cls.parse(defaults | given, places={(k,): origin for k in defaults.keys() - given})
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    text: str
+    """The new text, without the stop token or string."""
+    token_ids: list[int]
+    """The new ids, with the one that stopped it."""
+    stopped: bool
+    """False if the token limit ended it."""
+    log_probabilities: list[float] = dataclasses.field(compare=False)
+    """Of each id, by the model itself: before the temperature, penalty and cuts."""
+
+
+class Generations(list[Generation]):
+    """One result for each prompt. No time includes loading or compilation."""
+
+    seed: int | tuple[int, ...]
+    usage: Usage
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.usage.decode_seconds
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        return sum(len(each.token_ids) for each in self) / (self.decode_seconds or 1)
+
+    @property
+    def prefill_tokens_per_second(self) -> float:
+        return self.usage.prefill_tokens / (self.usage.prefill_seconds or 1)
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        return self.usage.accepted / self.usage.proposed if self.usage.proposed else None
+
+
+class Job:
+    def __init__(
+        self,
+        model: "Model",
+        prompts: Sequence[list[int]],
+        request: Request,
+        slots: Slots | None = None,
+        progress: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """`slots` are an earlier job's, whose cache this one goes on from."""
+        self._model, self._request, limit = model, request, request.max_new_tokens
+        self.seed = request.seed
+        if self.seed is None:
+            self.seed = hosts.from_first(lambda: random.SystemRandom().randrange(2**31))
+        seeds = [(self.seed, n) for n in range(len(prompts))]
+        if isinstance(self.seed, tuple):
+            if len(self.seed) != len(prompts):
+                raise UserError(f"there are {len(self.seed)} seeds for {len(prompts)} prompts")
+            seeds = [(seed, 0) for seed in self.seed]
+        queue = [Prompt(ids, *seed) for ids, seed in zip(prompts, seeds, strict=True)]  # type: ignore[arg-type]
+        continued, longest = model.config.type == "decoder", max(map(len, prompts), default=0)
+        programs = _programs(model, request.draft)
+        for program in programs:  # the last token is never read
+            program.model.config.check_length(
+                longest + limit - 1 if continued else max(longest, limit)
+            )
+        stop_ids, self._strings = _stops(model, request.stop)
+        allowed, stops = np.zeros((2, model.known_ids[-1] + 1), bool)
+        allowed[model.known_ids], stops[[n for n in stop_ids if n < len(stops)]] = True, True
+        self._texts = [
+            Transcript(model.tokenizer, ids if continued else [], stop_ids, self._strings)
+            for ids in prompts
+        ]
+        self._scores: list[list[float]] = [[] for _ in prompts]
+        guesses = request.draft_tokens or (3 if len(programs) > 1 else 7)
+        with jax.set_mesh(model.mesh):
+            self.slots = slots or Slots(programs, queue, limit)
+            if continued:
+                self.slots.make_room(longest + limit)
+            rules = Rules(request.sampler, allowed, stops)
+            self._scheduler = Scheduler(
+                self.slots, queue, limit, rules, guesses if request.draft else 0, progress
+            )
+
+    def stream(self, steps: int = 1) -> Iterator[str]:
+        while not self._scheduler.finished:
+            with jax.set_mesh(self._model.mesh):  # not across a yield, where the caller runs
+                pieces = self._scheduler.advance(steps)
+            for piece in pieces:
+                transcript = self._texts[piece.prompt]
+                text = transcript.add(piece.ids, piece.last)
+                self._scores[piece.prompt] += piece.log_probabilities
+                if transcript.stopped:
+                    self._scheduler.cancel(piece.prompt)
+                if text:
+                    yield text
+
+    def finish(self) -> Generations:
+        for _ in self.stream(4 if self._strings else 32):  # only the host can see a stop string
+            pass
+        return self.results
+
+    @property
+    def results(self) -> Generations:
+        """So far."""
+        results = Generations(
+            Generation(each.text, each.ids, each.stopped, scores[: len(each.ids)])
+            for each, scores in zip(self._texts, self._scores, strict=True)
+        )
+        results.seed, results.usage = self.seed, self._scheduler.usage  # type: ignore[assignment]
+        return results
+
+
+def _programs(model: "Model", draft: Any) -> list[Program]:
+    if draft is None or draft == LOOK_UP:
+        return [model.program]
+    if not isinstance(draft, type(model)):
+        raise UserError(f"a draft is a loaded model or {LOOK_UP!r}, not {draft!r:.60}")
+    if draft.config.type != model.config.type:
+        raise UserError(f"the draft is a {draft.config.type}, and the model a {model.config.type}")
+    if draft.tokenizer.content != model.tokenizer.content or len(draft.known_ids) != len(
+        model.known_ids
+    ):
+        ours, its = ([m.tokenizer.token_of(int(n)) for n in m.known_ids] for m in (model, draft))
+        if ours != its:
+            raise UserError("the draft has another vocabulary; take one with the model's tokenizer")
+    if draft.mesh != model.mesh:
+        raise UserError("the draft lies on other devices; load it with the model's mesh")
+    return [model.program, draft.program]
+
+
+def _stops(model: "Model", stop: Sequence[int | str]) -> tuple[set[int], list[str]]:
+    """A string that spells a token is that token too, since special tokens have no text."""
+    if "" in (strings := [each for each in stop if isinstance(each, str)]):
+        raise UserError("a stop string is empty")
+    named = (model.tokenizer.id_of(each) if isinstance(each, str) else each for each in stop)
+    return {*model.tokenizer.stop_ids, *model.checked([n for n in named if n is not None])}, strings

@@ -1,0 +1,215 @@
+"""The model that `llm.load` returns."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from scipy.special import softmax
+
+from llm.data import chat
+from llm.data.pairs import truncated
+from llm.data.tokenizer import Tokenizer
+from llm.errors import UserError
+from llm.inference.conversation import Conversation
+from llm.inference.generation import Generations, Job, Request
+from llm.model.config import ModelConfig
+from llm.model.rescaling import Wish, rescaled
+from llm.model.transformer import Program, Transformer
+from llm.model.weights import Params
+from llm.sharding import gathered
+from llm.tokens import Tokens, bucket
+
+type Prompt = str | Sequence[int] | chat.Messages
+
+_MAX_ROWS = 32  # texts encoded at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    transformer: Transformer
+    params: Params = dataclasses.field(repr=False)
+    tokenizer: Tokenizer
+    mesh: Mesh | None = None
+    """None on one device. With several processes, all make the same calls and get all results."""
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.transformer.config
+
+    @property
+    def in_force(self) -> dict[str, Any]:
+        """What every result states."""
+        position = self.config.position
+        return {
+            "trained_length": self.config.max_length,
+            "rope": position.model_dump(mode="json") if position.type == "rope" else None,
+            "dtype": self.transformer.execution.dtype,
+        }
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program.of(self.transformer, self.params)
+
+    def rescaled(
+        self, rope: Wish | None, factor: float | None = None, original_length: int | None = None
+    ) -> Self:
+        """The same weights under another RoPE scaling. Nothing is copied or compiled again."""
+        config = rescaled(self.config, rope, factor, original_length)
+        return dataclasses.replace(self, transformer=self.transformer.clone(config=config))
+
+    def logits(
+        self, ids: Sequence[Sequence[int]], decoder_ids: Sequence[Sequence[int]] | None = None
+    ) -> np.ndarray:
+        """Float32 [batch, length, vocabulary]. Shorter rows are filled up with zeros."""
+        self._require(self.config.head != "none", "logits need a head; use embed")
+        if (decoder_ids is None) == (self.config.type == "encoder_decoder"):
+            raise UserError("decoder_ids are needed by encoder-decoders, and by no other model")
+        sides = [
+            [self.checked(row) for row in side] for side in (ids, decoder_ids) if side is not None
+        ]
+        if not all(map(any, sides)) or len(sides[0]) != len(sides[-1]):
+            raise UserError(
+                "logits needs rows of token ids, as in [[1, 2, 3]], as many on each side"
+            )
+        *source, tokens = (_padded(self.config, side) for side in sides)
+        with jax.set_mesh(self.mesh):
+            logits = _logits(self.transformer, self.params, tokens, *source)
+        return np.asarray(logits)[:, : max(map(len, sides[-1]))]
+
+    def fill_mask(self, text: str, top_k: int = 5) -> list[dict[str, float]]:
+        """For each mask token in `text`, the likeliest tokens with their probabilities."""
+        mask = self.tokenizer.mask_token
+        fills = self.config.type == "encoder" and self.config.head.endswith("tokens")
+        self._require(fills, "fill_mask needs an encoder that predicts tokens")
+        if not mask or mask not in text:
+            raise UserError(f"the text must hold the tokenizer's mask token ({mask})")
+        # The hidden token brings its own leading space.
+        ids = self._prompt(re.sub(f" ?{re.escape(mask)}", mask, text))
+        logits = self.logits([ids])[0, np.equal(ids, self.tokenizer.id_of(mask))]
+        known = self.known_ids
+        return [
+            {
+                self.tokenizer.token_of(int(n)): float(row[n])
+                for n in known[np.argsort(-row[known])[:top_k]]
+            }
+            for row in softmax(logits, -1)
+        ]
+
+    def embed(
+        self, texts: str | Sequence[str], pooling: str = "mean", truncate: bool = False
+    ) -> np.ndarray:
+        """[texts, width]: the `mean` of an encoder's last states, or its `first` token's."""
+        self._require(self.config.type == "encoder", "embed needs an encoder")
+        if pooling not in ("mean", "first"):
+            raise UserError(f"pooling is mean or first, not {pooling!r}")
+        return self._pooled(texts, pooling, truncate).reshape(-1, self.config.width)
+
+    def classify(
+        self, texts: str | Sequence[str], truncate: bool = False
+    ) -> list[dict[str, float]]:
+        """For each text, the labels with their probabilities, likeliest first."""
+        self._require(self.config.head == "classes", "classify needs a model trained to classify")
+        rows = [softmax(row).tolist() for row in self._pooled(texts, "classes", truncate)]
+        pairs = (zip(self.config.labels, row, strict=True) for row in rows)
+        return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
+
+    def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
+        """Continue texts, lists of ids or lists of messages. `Request` lists the options."""
+        return self.start([prompts] if isinstance(prompts, str) else prompts, options).finish()
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The new text as it comes, in whole characters."""
+        return self.start([prompt], options).stream()
+
+    def chat(self, system: str | None = None, **options: Any) -> Conversation:
+        """A conversation that keeps its cache between turns."""
+        return Conversation(self, system, options)
+
+    def start(self, prompts: Sequence[Prompt], options: dict[str, Any], **more: Any) -> Job:
+        self._require(self.config.type != "encoder", "an encoder cannot generate; use fill_mask")
+        request = Request.over_defaults(self.tokenizer, options)
+        return Job(self, [self._prompt(each, request.chat) for each in prompts], request, **more)
+
+    @property
+    def known_ids(self) -> np.ndarray:
+        """The ids that both the model and the tokenizer have."""
+        ids = np.asarray(self.tokenizer.ids)
+        return ids[ids < self.config.vocab_size]
+
+    def _require(self, condition: bool, message: str) -> None:
+        if not condition:
+            raise UserError(
+                f"{message} (this is a {self.config.type} with head {self.config.head})"
+            )
+
+    def _groups(self, prompts: str | Sequence[str | Sequence[int]]) -> Iterator[list[list[int]]]:
+        rows = [self._prompt(each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
+        return (rows[start : start + _MAX_ROWS] for start in range(0, len(rows), _MAX_ROWS))
+
+    def _pooled(self, texts: str | Sequence[str], kind: str, truncate: bool) -> np.ndarray:
+        most = self.config.max_length if truncate else None
+        groups = ([truncated(ids, most) for ids in group] for group in self._groups(texts))
+        batches = (_padded(self.config, group) for group in groups)
+        results = (np.asarray(_pool(self.transformer, kind, self.params, b)) for b in batches)
+        with jax.set_mesh(self.mesh):
+            return np.array([row for result in results for row in result], np.float32)
+
+    def _prompt(self, prompt: Any, as_chat: bool = False) -> list[int]:
+        if as_chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str):
+            # A decoder's prompt is to be continued, so nothing marks its end.
+            ending = [] if self.config.type == "decoder" else self.tokenizer.ending
+            prompt = (
+                self.tokenizer.prefix + self.tokenizer.encode_plain([_utf8(prompt)])[0] + ending
+            )
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self.tokenizer.encode_marked(_utf8(chat.render(self.tokenizer, prompt)))
+        if not (ids := self.checked(prompt)):
+            raise UserError("a prompt is empty, and the tokenizer adds no start token")
+        return ids
+
+    def checked(self, ids: Sequence[int]) -> list[int]:
+        array, size = np.asarray(ids), self.config.vocab_size
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise UserError(f"expected a list of token ids, not {ids!r:.60}")
+        if len(wrong := array[(array < 0) | (array >= size)]):
+            raise UserError(f"token id {wrong[0]} is outside the model's vocabulary of {size}")
+        return array.tolist()
+
+
+def _utf8(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"the prompt {text!r:.60} is not UTF-8 text") from None
+    return text
+
+
+def _padded(config: ModelConfig, rows: Sequence[Sequence[int]]) -> Tokens:
+    config.check_length(longest := max(map(len, rows)))
+    return Tokens.padded(rows, bucket(longest, 16))
+
+
+@jax.jit(static_argnums=0)
+def _logits(
+    model: Transformer, params: Params, tokens: Tokens, source: Tokens | None = None
+) -> jax.Array:
+    hidden = model.run(params, tokens, source=source).hidden
+    return gathered(model.readout(params)(hidden)) * tokens.segments[..., None]
+
+
+@jax.jit(static_argnums=(0, 1))
+def _pool(model: Transformer, kind: str, params: Params, tokens: Tokens) -> jax.Array:
+    output = model.run(params, tokens, picks=tokens.ids[:, :1] * 0)
+    if kind == "classes":
+        return gathered(model.readout(params)(output.hidden))[:, 0]
+    states = gathered(output.states).astype("float32")
+    return (
+        states[:, 0] if kind == "first" else states.mean(1, where=tokens.segments[..., None] != 0)
+    )
