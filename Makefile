@@ -47,7 +47,7 @@ constraints: | $(UV)
 .venv-h100/.installed: EXTRA := compile
 .venv/.installed .venv-h100/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --allow-existing $(@D)
-	$(UV) pip install -q -p $(@D) -c constraints.txt -e '.[dev$(EXTRA:%=,%)]'
+	$(UV) pip install -q --compile-bytecode -p $(@D) -c constraints.txt -e '.[dev$(EXTRA:%=,%)]'
 	touch $@
 
 # Some systems ship Python without venv, and others without pip.

@@ -15,6 +15,7 @@ _HOMES = {
     "retrieval": "llm.evaluate.retrieval",
     "sweep": "llm.evaluate.sweep",
     "search": "llm.evaluate.search",
+    "quantize": "llm.evaluate.shrinking",
     "UserError": "llm.errors",
     "Diverged": "llm.errors",
 }

@@ -144,12 +144,12 @@ def _has_bfloat16(device: Any) -> bool:
 
 
 def jit(**settings: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`jax.jit` with `compiler_options`, which are not known until there are devices."""
+    """`jax.jit` for inference. Its compiler options are not known until there are devices."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         @functools.cache
         def for_platform(_: bool) -> Any:
-            return jax.jit(function, compiler_options=compiler_options(), **settings)
+            return jax.jit(function, compiler_options=compiler_options(hoist=False), **settings)
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
@@ -161,8 +161,11 @@ def jit(**settings: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def compiler_options() -> dict[str, Any]:
-    return {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
+def compiler_options(hoist: bool = True) -> dict[str, Any]:
+    # Out of a loop, XLA would hoist a float32 copy of all the weights.
+    hoisting = "while-loop-invariant-code-motion,while-loop-expensive-invariant-code-motion"
+    options = {} if hoist else {"xla_disable_hlo_passes": hoisting}
+    return options | ({"xla_cpu_prefer_vector_width": 512} if on_cpu() else {})
 
 
 @functools.cache

@@ -142,10 +142,18 @@ def gathered(array: jax.Array) -> jax.Array:
     return place(array, PartitionSpec())
 
 
+def anyhow[F: Callable[..., Any]](function: F, where: PartitionSpec | str, shape: Any = None) -> F:
+    """Leaves the partitioning of `function` to XLA, and places its result of this shape."""
+    if not _open_axes():
+        return function
+    where = spec(where, shape) if isinstance(where, str) else where
+    return jax.sharding.auto_axes(function, out_sharding=where)
+
+
 def replicated[T](tree: T) -> T:
     """Host arrays that all processes hold, whole on every device. XLA would split them at will."""
     if (mesh := jax.sharding.get_mesh()).empty:
-        return tree
+        return jax.device_put(tree, jax.local_devices()[0])  # or its next call would compile again
     where = jax.NamedSharding(mesh, PartitionSpec())
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(where, x, x.shape), tree)
 

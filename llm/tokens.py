@@ -33,6 +33,11 @@ def bucket(length: int, smallest: int) -> int:
     return max(1, -(-length // step)) * step
 
 
+def truncated(ids: list[int], length: int | None) -> list[int]:
+    """Keeps the end token."""
+    return ids[:-1][: length - 1] + ids[-1:] if length else ids
+
+
 class Batch(NamedTuple):
     tokens: Tokens
     targets: Any

@@ -38,6 +38,14 @@ def number_tokenizer(size=50, words=None):
     return JsonTokenizer(model.to_str().encode())
 
 
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    model = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    return JsonTokenizer(model.to_str().encode())
+
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %} {{ {'user': 'w3', 'assistant': 'w4', 'system': 'w5'}"
     "[m.role] }} {{ m.content }} {{ eos_token }}{% endfor %}{{ ' w4' if add_generation_prompt }}"

@@ -47,9 +47,12 @@ class Worker:
         self.errors.seek(0)
         sys.exit(f"a worker failed:\n{self.errors.read()[-3000:]}")
 
+    def ask(self, request: Any) -> dict[str, Any]:
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return self.read()
+
     def time(self, steps: int) -> None:
-        print(steps, file=self.process.stdin, flush=True)
-        self.seconds.append(self.read()["seconds"] / steps)
+        self.seconds.append(self.ask(steps)["seconds"] / steps)
 
     def close(self) -> None:
         self.process.communicate()

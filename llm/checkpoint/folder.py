@@ -31,6 +31,7 @@ from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import Damaged, UserError
 from llm.files import read_json_object, write_json
 from llm.model.config import ModelConfig
+from llm.model.quantization import Kind, quantized_layout
 from llm.model.transformer import layout_of
 from llm.model.weights import Params, flatten, unflatten
 
@@ -44,6 +45,7 @@ class Manifest(Config):
     format_version: int = FORMAT_VERSION
     arrays: Literal["orbax", "safetensors"]
     model: ModelConfig
+    quantization: Kind | None = None
     eos_token: str | None
     step: int = 0
     run: dict[str, Any] = pydantic.Field(default_factory=dict)
@@ -70,6 +72,7 @@ class Checkpoint(Source):
             )
         self.manifest = Manifest.parse(values, str(folder / MANIFEST))
         self.folder, self.model = folder, self.manifest.model
+        self.quantization = self.manifest.quantization
 
     def tokenizer(self) -> Tokenizer:
         folder = local_copy(self.folder / "tokenizer", ["*"])
@@ -123,7 +126,8 @@ class Checkpoint(Source):
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: weight.shape for name, weight in flatten(layout_of(self.model)).items()}
+        layout = quantized_layout(layout_of(self.model), self.quantization)
+        return {name: weight.shape for name, weight in flatten(layout).items()}
 
     @functools.cached_property
     def _safetensors(self) -> dict[str, Tensor]:
@@ -176,7 +180,11 @@ def start_writing(
 
 
 def write_weights(
-    folder: Path, model: ModelConfig, tokenizer: Tokenizer, tensors: Mapping[str, Tensor]
+    folder: Path,
+    model: ModelConfig,
+    tokenizer: Tokenizer,
+    tensors: Mapping[str, Tensor],
+    **details: Any,
 ) -> None:
     sums: dict[str, int] = {}
 
@@ -187,7 +195,7 @@ def write_weights(
 
     noted = {name: t._replace(read=functools.partial(read, name)) for name, t in tensors.items()}
     write_safetensors(folder / _WEIGHTS, noted)
-    _describe(folder, model, tokenizer, {"params": sums}, arrays="safetensors")
+    _describe(folder, model, tokenizer, {"params": sums}, arrays="safetensors", **details)
 
 
 def _describe(

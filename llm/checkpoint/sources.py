@@ -32,6 +32,12 @@ def open_source(source: str | os.PathLike[str]) -> Source:
     return HfModel(hub.fetch(source, [*FILES, *COMPANIONS, *weights]))
 
 
+def open_unquantized(source: str | os.PathLike[str]) -> Source:
+    if kind := (opened := open_source(source)).quantization:
+        raise UserError(f"{source} is quantized to {kind}; take the model that it was made from")
+    return opened
+
+
 def architecture(source: str | os.PathLike[str]) -> ModelConfig:
     """Of any source, without its weights."""
     if checkpoint := _own_checkpoint(source):
@@ -73,7 +79,7 @@ def convert(
     columns = "converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=messages.console, disable=not messages.console.is_terminal)
     with new_folder(local_path(destination)) as folder:
-        opened = open_source(source)
+        opened = open_unquantized(source)
         model = rescaled(opened.model, rope, factor, original_length)
         tokenizer, tensors = opened.tokenizer(), opened.tensors()
         task = bar.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))

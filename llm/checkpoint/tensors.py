@@ -17,19 +17,21 @@ import safetensors
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.model.config import ModelConfig
+from llm.model.quantization import Kind
 from llm.model.weights import Params, flatten, unflatten
 
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype("float32"),
     "F16": np.dtype("float16"),
     "BF16": np.dtype(jnp.bfloat16),
+    "I32": np.dtype("int32"),
 }
 
 
 class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype | None
-    """None for a type that no unquantized weight has."""
+    """None for a type that no weight of ours has."""
     read: Callable[[tuple], np.ndarray]
     """Takes an index, and touches only that part of the file. `()` is everything."""
 
@@ -43,6 +45,7 @@ class Source(abc.ABC):
 
     folder: Path
     model: ModelConfig
+    quantization: Kind | None = None
 
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer: ...

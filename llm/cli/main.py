@@ -1,6 +1,5 @@
 """The `ropewalk` command. Each command imports the library itself, to keep `--help` quick."""
 
-import dataclasses
 import logging
 import os
 import signal
@@ -13,22 +12,8 @@ from typer import Argument, Option
 import llm
 from llm import messages
 from llm.accelerators import ACCELERATORS
-from llm.cli import evaluate
-from llm.cli.options import (
-    ANY_MODEL,
-    STYLE,
-    DType,
-    Factor,
-    Json,
-    Mesh,
-    Model,
-    OriginalLength,
-    Rope,
-    TextField,
-    describe_rope,
-    mesh_of,
-    report,
-)
+from llm.cli import evaluate, generate
+from llm.cli.options import ANY_MODEL, STYLE, Json, Model, Scaling, TextField, grouped, report
 from llm.cluster import hosts, launcher, membership
 from llm.errors import Diverged, Interrupted, UserError
 
@@ -113,6 +98,7 @@ def plan(
 
 
 @app.command()
+@grouped
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help=ANY_MODEL)],
     destination: Annotated[str, Argument(metavar="DEST", help="A folder that is new or empty.")],
@@ -120,61 +106,35 @@ def convert(
     dtype: Annotated[
         str | None, Option(help="float32, bfloat16 or float16. By default the source's.")
     ] = None,
-    rope: Rope = None,
-    factor: Factor = None,
-    original_length: OriginalLength = None,
+    scaling: Scaling = Scaling(),
 ) -> None:
     """Convert a checkpoint from or to the Hugging Face format."""
-    scaling = {"rope": rope, "factor": factor, "original_length": original_length}
-    print(llm.convert(source, destination, to=to, dtype=dtype, **scaling))
+    print(llm.convert(source, destination, to=to, dtype=dtype, **scaling._asdict()))
+
+
+app.command()(generate.generate)
+app.command()(generate.chat)
 
 
 @app.command()
-def generate(
+def quantize(
     model: Model,
-    prompt: Annotated[list[str], Option(help="Text to continue. Repeat it for a batch.")],
-    max_new_tokens: Annotated[int, Option(help="The most tokens to add to a prompt.")] = 100,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 1.0,
-    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
-    top_p: Annotated[float, Option(help="Sample among the likeliest with this much mass.")] = 1.0,
-    stop: Annotated[list[str] | None, Option(help="A token that ends the text.")] = None,
-    seed: Annotated[int | None, Option(help="Random if left out.")] = None,
-    rope: Rope = None,
-    factor: Factor = None,
-    original_length: OriginalLength = None,
-    dtype: DType = "auto",
-    mesh: Mesh = None,
+    destination: Annotated[str, Argument(metavar="DEST", help="A folder that is new or empty.")],
+    to: Annotated[str, Option(help="int8 or int4.")] = "int8",
+    text: Annotated[list[str] | None, Option(help="To score. By default Python's help.")] = None,
+    length: Annotated[int, Option(help="Tokens in a window.")] = 512,
+    max_windows: Annotated[int, Option(help="How many to score.")] = 8,
+    text_field: TextField = "text",
     as_json: Json = False,
 ) -> None:
-    """Continue prompts with a trained model."""
-    scaling = {"rope": rope, "factor": factor, "original_length": original_length}
-    loaded = llm.load(model, dtype, mesh_of(mesh), **scaling)
-    results = loaded.generate(
-        prompt,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        stop=stop or (),
-        seed=seed,
-    )
-    rate, position = results.decode_tokens_per_second, loaded.config.position
-    in_force = position.model_dump(mode="json") if position.type == "rope" else None
-    if as_json:
-        outputs = [dataclasses.asdict(result) for result in results]
-        report(
-            {
-                "outputs": outputs,
-                "decode_tokens_per_second": rate,
-                "seed": results.seed,
-                "rope": in_force,
-            }
-        )
-    else:
-        starts = prompt if loaded.config.type == "decoder" else [""] * len(prompt)
-        texts = (start + result.text for start, result in zip(starts, results, strict=True))
-        report("\n\n---\n\n".join(texts))
-        log.info("%s tokens/s, seed %d, %s", f"{rate:,.0f}", results.seed, describe_rope(in_force))
+    """Save a model with smaller weights, and report the change in size and in perplexity."""
+    scored = {"length": length, "max_windows": max_windows, "text_field": text_field}
+    f = llm.quantize(model, destination, to, text=text or (), **scored)
+    line = f"{destination}: {to}, " + " to ".join(f"{n / 1e6:,.1f} MB" for n in f["bytes"].values())
+    if change := f["perplexity"]:
+        before, after = change["before"], change["after"]
+        line += f"; perplexity {before:,.2f} to {after:,.2f} ({after / before - 1:+.1%})"
+    report(f if as_json else line)
 
 
 @data.command()

@@ -1,10 +1,14 @@
 """Arguments that several commands take, and how results are printed."""
 
+import functools
+import inspect
 import json
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
+import llm
 from llm.cluster import hosts
 
 STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
@@ -21,17 +25,55 @@ Rope = Annotated[
     str | None,
     Option(
         metavar="KIND",
-        help="In place of its own: none, linear (pi), ntk, dynamic, yarn, llama3, longrope.",
+        help="In place of its own: none, linear (pi), ntk, dynamic, yarn, llama3, longrope; "
+        "or a file of settings.",
     ),
 ]
 Factor = Annotated[float | None, Option(help="Relative to the length before any scaling.")]
 OriginalLength = Annotated[int | None, Option(help="That length, in place of the model's.")]
 
 
-def mesh_of(options: list[str] | None) -> Any:
-    from llm.sharding import MeshConfig
+Quantize = Annotated[str | None, Option(help="Weights in int8 or int4.")]
 
-    return MeshConfig.overridden({}, options, "--mesh") if options else None
+
+class Loading(NamedTuple):
+    """The options of every command that loads a model."""
+
+    dtype: DType = "auto"
+    quantize: Quantize = None
+    quantize_cache: Annotated[str | None, Option(help="Keys and values in int8 or int4.")] = None
+    mesh: Mesh = None
+
+    def __call__(self, source: str, **scaling: Any) -> Any:
+        from llm.sharding import MeshConfig
+
+        mesh = MeshConfig.overridden({}, self.mesh, "--mesh") if self.mesh else None
+        return llm.load(source, **self._asdict() | {"mesh": mesh}, **scaling)
+
+
+class Scaling(NamedTuple):
+    rope: Rope = None
+    factor: Factor = None
+    original_length: OriginalLength = None
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of a parameter that is a `NamedTuple`, in its place."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if hasattr(p.annotation, "_fields")}
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        made = {name: group(*map(given.pop, group._fields)) for name, group in groups.items()}
+        command(**given, **made)
+
+    parts = (
+        inspect.signature(groups[n]).parameters.values() if n in groups else [own[n]] for n in own
+    )
+    fields = [each.replace(kind=each.KEYWORD_ONLY) for part in parts for each in part]
+    call.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in fields}
+    return call
 
 
 def report(result: object) -> None:

@@ -12,7 +12,7 @@ from llm.data.batches import Rows
 from llm.data.store import TokenStore
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
-from llm.tokens import Batch, Tokens
+from llm.tokens import Batch, Tokens, truncated
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +61,6 @@ def labelled_rows(store: TokenStore, length: int) -> Rows:
 
 def label_slots(length: int) -> int:
     return min(length, 64)
-
-
-def truncated(ids: list[int], length: int | None) -> list[int]:
-    """Keeps the end token."""
-    return ids[:-1][: length - 1] + ids[-1:] if length else ids
 
 
 def sequence_row(

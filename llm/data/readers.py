@@ -102,6 +102,26 @@ def _find_in_bucket(path: Any) -> list[Path]:
     return [location(f"{path.protocol}://{name}") for name in shown]
 
 
+def prompts_in(pattern: str) -> list[Any]:
+    """The lines of text files, or the `prompt` field of records: a text, ids or messages."""
+    found = []
+    for path in find(pattern):
+        with naming(path):
+            if format_of(path) in RECORD_FORMATS:
+                for place, (prompt,) in records(path, ["prompt"]):
+                    if not (prompt and isinstance(prompt, str | list)):
+                        raise UserError(f"{place}: expected a prompt, not {prompt!r:.60}")
+                    found.append(prompt)
+                continue
+            with open_text(path) as lines:
+                for number, line in enumerate(lines, 1):
+                    check_utf8(line, path, number)
+                    found += [line.rstrip("\n")] if line.strip() else []
+    if not found:
+        raise UserError(f"{pattern} holds no prompts")
+    return found
+
+
 def pieces(file: File) -> Iterator[Piece]:
     """The file's documents, in pieces of bounded length. Blank documents are left out."""
     kind = format_of(file.path)

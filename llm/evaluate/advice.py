@@ -2,9 +2,11 @@
 
 import json
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import yaml
 
@@ -22,7 +24,7 @@ def label(config: ModelConfig) -> str:
     return f"{rope.scaling.type} x{rope.scaling.factor:.4g}" if rope.scaling else "none"
 
 
-def judge(configs: Mapping[str, ModelConfig], results: Sequence[Result]) -> Result:
+def judge(configs: Mapping[str, ModelConfig], results: Sequence[Result], file: object) -> Result:
     """At the longest length: of the scalings that may retrieve as well as any, the lowest loss."""
     longest = max(result["length"] for result in results)
     rows = [
@@ -40,7 +42,7 @@ def judge(configs: Mapping[str, ModelConfig], results: Sequence[Result]) -> Resu
     if usable != longest:
         reach = f"only up to {usable:,}" if usable else "at none of these lengths"
         reason += f" But it holds up {reach}; fine-tune it at the length that you need."
-    lines = config_lines(configs[name], longest)
+    lines = config_lines(configs[name], longest, file)
     return {"recommendation": {"scaling": name, "reason": reason, **lines}, "scalings": rows}
 
 
@@ -73,14 +75,14 @@ def _frequencies(config: ModelConfig, length: int) -> Result:
         "rope": rope.model_dump(mode="json"),
         "wavelengths": (2 * math.pi / plain).tolist(),
         "slowed_by": (
-            plain / np.asarray(spectrum.frequencies(np.array([[length]])))[0, 0]
+            plain / np.asarray(spectrum.frequencies(jnp.array([[length]])))[0, 0]
         ).tolist(),
         "magnitude": float(spectrum.magnitude),
     }
 
 
-def config_lines(config: ModelConfig, length: int) -> dict[str, Any]:
-    """For a command, a run file and a Hugging Face config.json."""
+def config_lines(config: ModelConfig, length: int, file: object) -> dict[str, Any]:
+    """For a command, a run file and a Hugging Face config.json. `file` will hold the settings."""
     if not isinstance(rope := config.position, Rope):
         return {}
     settings: dict[str, Any] = {"type": "none"}
@@ -92,13 +94,12 @@ def config_lines(config: ModelConfig, length: int) -> dict[str, Any]:
         for key, value in settings.items()
     ]
     plain = settings.keys() <= {"type", "factor", "original_length"}
+    line = yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, width=math.inf)
     exported = config.replace(position=rope.portable(config.head_size))
     longer = {"max_position_embeddings": max(length, config.max_length)} if rope.scaling else {}
     return {
         "settings": settings,
-        "options": " ".join(options) if plain else "--rope rope.json",
-        "run_file": yaml.safe_dump(
-            {"rope": settings}, default_flow_style=None, sort_keys=False
-        ).strip(),
+        "options": " ".join(options) if plain else f"--rope {shlex.quote(str(file))}",
+        "run_file": f"rope: {line.strip()}",
         "config_json": json.dumps(longer | hf_rope().write(exported)),
     }

@@ -2,7 +2,7 @@
 
 import collections
 import json
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from lm_eval import utils
@@ -21,6 +21,9 @@ from llm.model.rescaling import unscaled_length
 
 @register_model("ropewalk")
 class RopewalkLM(TemplateLM):
+    preloaded: ClassVar[dict[str, Model]] = {}
+    """By name, since the harness's command line can pass only text."""
+
     def __init__(
         self, pretrained: str | Model, max_length: int | None = None, **options: Any
     ) -> None:
@@ -28,7 +31,9 @@ class RopewalkLM(TemplateLM):
         super().__init__()
         for chosen_by_us in ("batch_size", "max_batch_size", "device"):
             options.pop(chosen_by_us, None)
-        self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
+        if not isinstance(pretrained, Model):
+            pretrained = self.preloaded.get(pretrained) or load(pretrained, **options)
+        self.model = pretrained
         config, self._tokenizer = self.model.config, self.model.tokenizer
         factor = getattr(getattr(config.position, "scaling", None), "factor", 1)
         self.max_length = (
@@ -45,7 +50,7 @@ class RopewalkLM(TemplateLM):
     def prefix_token_id(self) -> int:
         named = chat.special_tokens(self._tokenizer).get("bos_token")
         ids = [self._tokenizer.id_of(named) if named else None, *self._tokenizer.prefix]
-        return next((n for n in [*ids, self.eot_token_id] if n is not None))
+        return next(n for n in [*ids, self.eot_token_id] if n is not None)
 
     @property
     def tokenizer_name(self) -> str:
@@ -94,7 +99,7 @@ class RopewalkLM(TemplateLM):
         return np.bincount(np.array(owners, int), scores, len(requests)).tolist()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        alike, texts = collections.defaultdict(list), {}
+        alike, texts = collections.defaultdict(list), dict[int, str]()
         for number, request in enumerate(requests):
             alike[json.dumps(request.args[1], sort_keys=True)].append(number)
         for settings, numbers in alike.items():

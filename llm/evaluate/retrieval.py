@@ -15,10 +15,10 @@ type Result = dict[str, Any]
 
 
 def retrieval(
-    model: Model, tasks: str | Sequence[str], lengths: int | Sequence[int], **settings: Any
+    model: Model, tasks: str | Sequence[str], lengths: int | Sequence[int] = (), **settings: Any
 ) -> Result:
-    """`Suite` lists the settings."""
-    results = []
+    """By default at a quarter, a half and all of the trained length. `Suite` lists the settings."""
+    results, lengths = [], lengths or [model.config.max_length // n for n in (4, 2, 1)]
     suite = Suite.parse({"tasks": tasks, "lengths": lengths, **settings})
     for trial in suite.trials(model.tokenizer, model.config):
         results.append(result := trial.run(model, trial.inputs()))  # type: ignore[arg-type]

@@ -2,12 +2,14 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 import pydantic
 
+from llm.cluster import hosts
 from llm.config import Config, Count
 from llm.data.config import files_at
 from llm.errors import UserError
@@ -16,8 +18,9 @@ from llm.evaluate.perplexity import Paths
 from llm.evaluate.scoring import score
 from llm.evaluate.suite import long_windows
 from llm.evaluate.windows import Window
+from llm.files import local_path, write_json
 from llm.inference.model import Model
-from llm.model.rescaling import unscaled_length
+from llm.model.rescaling import is_kind, unscaled_length
 from llm.ops.rope import Rope
 
 log = logging.getLogger(__name__)
@@ -45,11 +48,14 @@ def search(
     max_windows: int = 2,
     original_length: int | None = None,
     text_field: str = "text",
+    output: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Starts from the usual settings for the length; LongRoPE starts from YaRN's frequencies."""
     request = _Request.parse(
         {"rope": rope.lower(), "length": length, "trials": trials, "max_windows": max_windows}
     )
+    if output is not None and (is_kind(str(output)) or hosts.from_first(local_path(output).exists)):
+        raise UserError(f"{output}: the output must be a new .json file")
     original = original_length or unscaled_length(model.config)
     if length <= original:
         raise UserError(f"the length must be above the original one, {original:,}")
@@ -70,6 +76,9 @@ def search(
         nats(best, judging),
         model.rescaled(settings_of(best)),
     )
+    lines = advice.config_lines(tuned.config, length, output or "rope.json")
+    if output is not None and hosts.is_first():
+        write_json(local_path(output), lines["settings"])
     return {
         "length": length,
         "trials": len(losses),
@@ -79,7 +88,7 @@ def search(
             "after": float(after.mean()),
             "gain_interval": intervals.of_series(before - after),
         },
-        **advice.config_lines(tuned.config, length),
+        **lines,
         **tuned.in_force,
     }
 
@@ -92,7 +101,7 @@ def _space(
     yarn = model.rescaled(common | {"type": "yarn"}).config.position
     assert isinstance(yarn, Rope) and yarn.scaling
     if kind != "longrope":
-        own = {
+        own: dict[str, dict[str, float]] = {
             "yarn": {"attention_factor": yarn.scaling.magnitude, "beta_fast": 32, "beta_slow": 1},
             "llama3": {"low_freq_factor": 1, "high_freq_factor": 4},
         }

@@ -60,9 +60,9 @@ def sweep(
         inputs = trial.inputs()
         given = _digest([trial.name, trial.length, inputs, weights, model.tokenizer.fingerprint])
         for label, variant in variants.items():
-            settings = variant.config.model_dump(), variant.transformer.execution.model_dump()
+            state = variant.config.model_dump(), variant.transformer.execution.model_dump()
             result = _cell(
-                folder / _CELLS / f"{_digest([given, settings])}.json", trial, variant, inputs
+                folder / _CELLS / f"{_digest([given, state])}.json", trial, variant, inputs
             )
             results.append({"scaling": label} | result)
             log.info(
@@ -73,7 +73,11 @@ def sweep(
         **model.in_force,
         "original_length": original,
         "suite": suite.model_dump(mode="json"),
-        **advice.judge({label: variant.config for label, variant in variants.items()}, results),
+        **advice.judge(
+            {label: variant.config for label, variant in variants.items()},
+            results,
+            folder / "rope.json",
+        ),
         "results": results,
     }
     if hosts.is_first():

@@ -119,12 +119,12 @@ def _needles(
         pairs = [(name, value(random)) for name in names for _ in range(values)]
         depths = [depth if single else random.random(), *(random.random() for _ in pairs[1:])]
         sought = " and ".join(names[:asked])
-        what = f"secret code for {sought} is" if single else f"secret codes for {sought} are"
+        what = f"secret code{'' if single else 's'} for {sought}"
         return Puzzle(
             "Secret codes are hidden in the text below. Remember them, for you will be asked.\n",
             [(place, sentence(*pair)) for place, pair in zip(depths, pairs, strict=True)],
-            f"\nWhat {'is the secret code' if single else 'are all the secret codes'} for {sought}?",
-            f"The {what}",
+            f"\nWhat is the {what}?" if single else f"\nWhat are all the {what}?",
+            f"The {what} {'is' if single else 'are'}",
             [code for _, code in pairs[: asked * values]],
         )
 

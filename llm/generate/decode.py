@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from llm import hardware
 from llm.generate import speculation
-from llm.generate.sampling import Sampler
+from llm.generate.sampling import Sampler, likeliest
 from llm.model.transformer import Program
 from llm.ops.kv_cache import Cache
 from llm.sharding import gathered
@@ -118,7 +118,7 @@ def _step(
     )
     allowed, seen = _candidates(rules, logits, history, places)
     if rules.sampler.temperature is None:
-        ids = rules.sampler.penalised(allowed, seen).argmax(-1)
+        ids = likeliest(rules.sampler.penalised(allowed, seen))
         accepted = speculation.leading(ids[:, :-1] == proposal)
     else:
         scores = rules.sampler.log_probabilities(allowed, seen)
@@ -159,7 +159,7 @@ def _draft(
             *_candidates(rules, gathered(logits), history, places)
         )
         if rules.sampler.temperature is None:
-            return (_write(history, places, scores.argmax(-1), live[:, 0]), cache), None
+            return (_write(history, places, likeliest(scores), live[:, 0]), cache), None
         ids = speculation.draw(_keys(rows, places), scores, speculation.GUESS)
         return (_write(history, places, ids, live[:, 0]), cache), scores[:, 0]
 

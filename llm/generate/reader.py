@@ -25,6 +25,8 @@ class Reader:
     def __init__(self, program: Program, slots: int, capacity: int, source_length: int) -> None:
         self.program, self.source_length = program, source_length
         self._cache = _empty(program.model, slots, capacity, source_length)
+        if jax.sharding.get_mesh().empty:
+            self._cache = replicated(self._cache)
         self._held = np.zeros((slots, capacity), np.int32)
         self._filled, self._finals = np.zeros((2, slots), np.int32)
         self._wanted_finals = self._finals.copy()

@@ -25,7 +25,7 @@ class Sampler(NamedTuple):
         """The penalty, temperature, top-k, top-p and min-p. Ties with the last one kept stay."""
         logits = self.penalised(logits, seen)
         if self.temperature is None:
-            best = jnp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+            best = jnp.arange(logits.shape[-1]) == likeliest(logits)[..., None]
             return jnp.where(best, 0.0, -jnp.inf)
         gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
         if self.top_k is not None:
@@ -41,6 +41,13 @@ class Sampler(NamedTuple):
             return logits
         lowered = jnp.where(logits > 0, logits / self.penalty, logits * self.penalty)
         return jnp.where(seen, lowered, logits)
+
+
+def likeliest(logits: Float[Array, "... V"]) -> Array:
+    """`argmax` as two plain reductions, which a CPU vectorises."""
+    places = jnp.arange(logits.shape[-1], dtype=jnp.float32)
+    best = jnp.where(logits < logits.max(-1, keepdims=True), jnp.inf, places)
+    return best.min(-1).astype(jnp.int32)
 
 
 def _nearest(gaps: Array, weights: Array, wanted: float) -> Array:

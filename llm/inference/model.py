@@ -9,20 +9,19 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from scipy.special import softmax
 
 from llm.data import chat
-from llm.data.pairs import truncated
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.inference.conversation import Conversation
 from llm.inference.generation import Generations, Job, Request
 from llm.model.config import ModelConfig
+from llm.model.quantization import kind_of
 from llm.model.rescaling import Wish, rescaled
 from llm.model.transformer import Program, Transformer
 from llm.model.weights import Params
 from llm.sharding import gathered
-from llm.tokens import Tokens, bucket
+from llm.tokens import Tokens, bucket, truncated
 
 type Prompt = str | Sequence[int] | chat.Messages
 
@@ -49,6 +48,8 @@ class Model:
             "trained_length": self.config.max_length,
             "rope": position.model_dump(mode="json") if position.type == "rope" else None,
             "dtype": self.transformer.execution.dtype,
+            "quantization": kind_of(self.params),
+            "cache_quantization": self.transformer.execution.cache,
         }
 
     @functools.cached_property
@@ -97,7 +98,7 @@ class Model:
                 self.tokenizer.token_of(int(n)): float(row[n])
                 for n in known[np.argsort(-row[known])[:top_k]]
             }
-            for row in softmax(logits, -1)
+            for row in np.asarray(jax.nn.softmax(logits))
         ]
 
     def embed(
@@ -114,7 +115,7 @@ class Model:
     ) -> list[dict[str, float]]:
         """For each text, the labels with their probabilities, likeliest first."""
         self._require(self.config.head == "classes", "classify needs a model trained to classify")
-        rows = [softmax(row).tolist() for row in self._pooled(texts, "classes", truncate)]
+        rows = [jax.nn.softmax(row).tolist() for row in self._pooled(texts, "classes", truncate)]
         pairs = (zip(self.config.labels, row, strict=True) for row in rows)
         return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
 from llm.model.config import Execution, ModelConfig
 from llm.model.layers import Linear, Norm, residual_std
+from llm.ops import packed_heads
 from llm.ops.attention import attention
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
@@ -35,20 +37,23 @@ class Attention(nn.Module):
         c = self.config
         biased = "qkv" in c.biases
 
+        packed = bool(cache) and cache.keys.dtype == jnp.int8  # type: ignore[union-attr]
+        spread = packed_heads.spread if packed else lambda y: y
+
         def positioned(y: Array, name: str) -> Array:
             y = Norm(c, "H", name=name)(y) if c.qk_norm else y
-            return rotate(y, view.rotation) if view.rotation else y
+            return spread(rotate(y, view.rotation) if view.rotation else y)
 
         q = Linear("BTD,DNH->BTNH", (c.width, c.heads, c.head_size), biased, name="query")(x)
         if seen is not None:
             shape = (c.width, c.kv_heads, c.head_size)
             k = positioned(Linear("BTD,DKH->BTKH", shape, biased, name="key")(seen), "key_norm")
-            v = Linear("BTD,DKH->BTKH", shape, biased, name="value")(seen)
+            v = spread(Linear("BTD,DKH->BTKH", shape, biased, name="value")(seen))
             cache = cache.write(k, v, view.mask.offsets) if cache else LayerCache(k, v)  # type: ignore[arg-type]
         assert cache
         scoring = Scoring(c.attention_scale, c.attention_cap, view.bias)
         q = positioned(q, "query_norm")
-        mixed = attention(q, *cache, view.mask, scoring, self.execution.attention)
+        mixed = spread(attention(q, *cache, view.mask, scoring, self.execution.attention))
         shape = (c.heads, c.head_size, c.width)
         output = Linear(
             "BTNH,NHD->BTD", shape, "output" in c.biases, residual_std(c), name="output"

@@ -163,5 +163,7 @@ class Execution(Config):
 
     dtype: Literal["float32", "bfloat16"] = "float32"
     attention: Backend = "auto"
+    cache: Literal["int8", "int4"] | None = None
+    """Of keys and values, if they are quantized."""
     scan: bool = False
     remat: Remat = "none"

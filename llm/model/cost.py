@@ -20,9 +20,9 @@ def active_parameter_count(config: ModelConfig) -> int:
     return sum(_active(config, weight) for weight in jax.tree.leaves(layout_of(config)))
 
 
-def cache_bytes(config: ModelConfig, value_bytes: int = 2) -> int:
+def cache_bytes(config: ModelConfig, value_bytes: float = 2) -> int:
     """Of the KV cache, for one token."""
-    return 2 * config.layers * config.kv_heads * config.head_size * value_bytes
+    return round(2 * config.layers * config.kv_heads * config.head_size * value_bytes)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from llm.model.config import ModelConfig
 from llm.model.weights import INIT_STD, Weight
 from llm.ops.matmul import PRODUCT, matmul, terms
+from llm.ops.quantized import Quantized
 from llm.sharding import added, axes_of, gathered, on_each_shard, place
 
 
@@ -17,8 +18,10 @@ def residual_std(config: ModelConfig) -> float:
     return INIT_STD / (2 * config.layers) ** 0.5
 
 
-def look_up(table: Array, ids: Array) -> Array:
+def look_up(table: Array | Quantized, ids: Array) -> Array:
     """Each device gives the rows that it has. XLA's own partitioning of this can crash."""
+    if isinstance(table, Quantized):
+        return table.rows(ids)
     split = axes_of("V", len(table))
 
     def own_rows(table: Array, ids: Array) -> Array:

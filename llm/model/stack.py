@@ -80,13 +80,19 @@ class Stack(nn.Module):
         if self.execution.scan and cache is None and not self.is_initializing():
             x, traces = self._scan(x, context)
         else:
-            traces = []
+            traces, kinds = [], [self._kind(i) for i in range(self.layers)]
             for i in range(self.layers):
                 remembered = cache.memory[i] if cache and cache.memory else None
                 before = Trace(cache.layers[i] if cache else None, remembered)
                 if cache:
                     params = self.variables["params"][f"layer_{i}"]
                     x, trace = _apply(self._block(i, parent=None), params, x, i, context, before)
+                elif self.is_initializing() and (twin := kinds.index(kinds[i])) < i:
+                    # Only the layout is ever initialised, and tracing all layers takes a second.
+                    self.put_variable(
+                        "layout", f"layer_{i}", dict(self.get_variable("layout", f"layer_{twin}"))
+                    )
+                    continue
                 else:
                     x, trace = self._block(i, name=f"layer_{i}")(x, i, context, before)
                 traces.append(trace)

@@ -14,6 +14,7 @@ from llm.model.feed_forward import ACTIVATIONS
 from llm.model.layers import Linear, Norm, look_up
 from llm.model.stack import Stack
 from llm.model.weights import INIT_STD, Layout, Params, Weight
+from llm.ops import packed_heads
 from llm.ops.cross_entropy import Readout
 from llm.ops.experts import Routing
 from llm.ops.kv_cache import Cache
@@ -110,14 +111,21 @@ class Transformer(nn.Module):
         return Readout(table, params.get("token_bias"), self.config.logit_cap)
 
     @property
-    def cache_value_bytes(self) -> int:
-        return jnp.dtype(self.execution.dtype).itemsize
+    def cache_value_bytes(self) -> float:
+        size, kind = self.config.head_size, self.execution.cache
+        return (
+            packed_heads.width(size, kind) / size
+            if kind
+            else jnp.dtype(self.execution.dtype).itemsize
+        )
 
     @nn.nowrap
     def empty_cache(self, rows: int, capacity: int, source_length: int = 0) -> Cache:
         c = self.config
         shape = (rows, capacity, c.kv_heads, c.head_size)
-        return Cache.empty(c.layers, shape, self.execution.dtype, source_length)
+        return Cache.empty(
+            c.layers, shape, self.execution.dtype, source_length, self.execution.cache
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -21,7 +21,8 @@ INIT_STD = 0.02
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    kind: Literal["matrix", "table", "vector"]
+    kind: Literal["matrix", "table", "vector", "words", "scales"]
+    """The last two are the parts of a quantized one."""
     dimensions: str
     shape: tuple[int, ...]
     inputs: str = ""
@@ -44,7 +45,7 @@ class Weight:
 
     def dtype(self, compute: str) -> str:
         """What it is kept in for inference."""
-        return "float32" if self.kind == "vector" else compute
+        return {"vector": "float32", "words": "int32", "scales": "bfloat16"}.get(self.kind, compute)
 
     def sample(self, key: Array) -> Array:
         if self.kind == "vector":

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from llm import hardware
 from llm.ops.attention.scoring import soft_cap
 from llm.ops.matmul import dot, project
+from llm.ops.quantized import Quantized
 from llm.sharding import Axes, added, axes_of, on_each_shard, place, spec_of
 
 # Each chunk reads and writes the table's gradient, which its products must outweigh.
@@ -67,6 +68,8 @@ def token_nats(
 ) -> Float[Array, "B T 2"]:
     """Each target's loss, and how far its logit is below the likeliest token's."""
     split = axes_of("V", len(readout.table))
+    if isinstance(readout.table, Quantized):
+        readout = dataclasses.replace(readout, table=readout.table.whole(hidden.dtype, "VD"))
 
     def on_shard(hidden: Array, readout: Readout, targets: Array) -> Array:
         def of_chunk(chunk: tuple) -> Array:

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from llm.ops import grouped
+from llm import hardware
+from llm.ops import grouped, matvec
 from llm.ops.experts import Choice
 from llm.ops.matmul import PRODUCT
+from llm.ops.quantized import Quantized
 from llm.sharding import AXES, WEIGHT_RULES, Axes, added, axes_of, on_each_shard, shards, spec
 
 ROUND_SHARE = 1.25
@@ -31,6 +33,9 @@ def mix(
     """The sum of the chosen experts' outputs, each times its gate."""
     shape = weights["down"].shape
     spread, split = bool(axes_of("E", shape[0])), spec("EFD", shape, WEIGHT_RULES)[2]
+    letters = "efd"
+    if isinstance(weights["down"], Quantized):  # only `expert` splits these
+        letters, split = "e", None
 
     def experts(rows: Array, numbers: Array, weights: Weights) -> Array:
         if split:
@@ -47,14 +52,18 @@ def mix(
             mixed = functools.reduce(jnp.add, jnp.unstack(parts, axis=1))  # fuses, unlike a sum
         return mixed.astype(x.dtype).reshape(1, *x.shape)
 
-    return added(on_each_shard(on_shard, ["BT", "BT", "efd"], "FBT")(x, choice, weights))
+    return added(on_each_shard(on_shard, ["BT", "BT", letters], "FBT")(x, choice, weights))
 
 
 def _experts(
     rows: Float[Array, "R D"], numbers: Int[Array, "R"], weights: Weights, activate: Callable
 ) -> Float[Array, "R D"]:
     """Each row through its expert. A number past the last expert gives zeros."""
-    backend, count = grouped.choose(rows.dtype, weights["down"].shape), len(weights["down"])
+    count = len(weights["down"])
+    if hardware.on_cpu() and len(rows) <= 2 * count:
+        return _one_by_one(rows, numbers, weights, activate)
+    packed = isinstance(weights["down"], Quantized)
+    backend = grouped.tiles if packed else grouped.choose(rows.dtype, weights["down"].shape)
     sizes, sources, slots = _seats(numbers, count, backend.ALIGNMENT)
     multiply = functools.partial(grouped.grouped_matmul, backend, sizes=sizes)
     rows = _moved(rows, sources, slots)
@@ -64,6 +73,23 @@ def _experts(
         if name != "down"
     }
     return _moved(multiply(False, activate(**products), weights["down"]), slots, sources)
+
+
+def _one_by_one(rows: Array, numbers: Array, weights: Weights, activate: Callable) -> Array:
+    """For so few rows that a tile of them would be mostly padding."""
+
+    def through(pair: tuple[Array, Array]) -> Array:
+        row, number = pair
+        inner = {
+            name: matvec.product(row, weight, False, number).astype(row.dtype)
+            for name, weight in weights.items()
+            if name != "down"
+        }
+        output = matvec.product(activate(**inner), weights["down"], True, number)
+        return jnp.where(number < len(weights["down"]), output, 0).astype(row.dtype)
+
+    # Two at a time, since XLA does not split so small a product over threads.
+    return jax.lax.scan(lambda _, x: (None, through(x)), None, (rows, numbers), unroll=2)[1]
 
 
 def _seats(numbers: Array, count: int, alignment: int) -> tuple[Array, Array, Array]:

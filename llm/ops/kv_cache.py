@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from llm.ops import packed_heads
 from llm.sharding import axes_of, on_each_shard, place
 
 
@@ -24,6 +25,9 @@ class LayerCache(NamedTuple):
 
         def put(cache: Array, entries: Array, offsets: Array) -> Array:
             size = cache.shape[1]
+            entries = (
+                packed_heads.pack(entries, cache.shape[3]) if cache.dtype == jnp.int8 else entries
+            )
             first = jax.lax.axis_index(split) * size if split else 0
             slots = offsets[:, None] - first + jnp.arange(entries.shape[1])
             at = cache.at[jnp.arange(len(offsets))[:, None], slots]
@@ -45,15 +49,24 @@ class Cache(NamedTuple):
 
     @classmethod
     def empty(
-        cls, layers: int, shape: tuple[int, int, int, int], dtype: DTypeLike, source_length: int = 0
+        cls,
+        layers: int,
+        shape: tuple[int, int, int, int],
+        dtype: DTypeLike,
+        source_length: int = 0,
+        kind: str | None = None,
     ) -> Self:
-        rows, capacity, *heads = shape
+        """`kind` quantizes it, but for an encoder's output."""
+        rows, capacity, heads, size = shape
 
-        def blank(length: int) -> tuple[LayerCache, ...]:
-            zeros = place(jnp.zeros((rows, length, *heads), dtype), "BSK")
+        def blank(
+            length: int, size: int = size, dtype: DTypeLike = dtype
+        ) -> tuple[LayerCache, ...]:
+            zeros = place(jnp.zeros((rows, length, heads, size), dtype), "BSK")
             return (LayerCache(zeros, zeros),) * layers
 
-        cache = cls(blank(capacity), jnp.zeros(rows, jnp.int32), jnp.full(rows, capacity))
+        own = blank(capacity, packed_heads.width(size, kind), jnp.int8) if kind else blank(capacity)
+        cache = cls(own, jnp.zeros(rows, jnp.int32), jnp.full(rows, capacity))
         if not source_length:
             return cache
         segments = place(jnp.zeros((rows, source_length), jnp.int32), "BS")

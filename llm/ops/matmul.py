@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from llm import hardware
+from llm.ops import matvec
+from llm.ops.quantized import Quantized
 from llm.sharding import if_sharded, place, spec, spec_of
 
 PRODUCT = "product"  # the name by which rematerialisation keeps one
@@ -42,23 +44,32 @@ def dot(
     ).astype(dtype)
 
 
-def project(equation: str, x: Array, weight: Array, dtype: DTypeLike = jnp.float32) -> Array:
+def project(
+    equation: str, x: Array, weight: Array | Quantized, dtype: DTypeLike = jnp.float32
+) -> Array:
     """Rows of `x` times a weight whose inputs all come first or all last."""
     given, dimensions, output = terms(equation)
     sizes = dict(zip(given + dimensions, x.shape + weight.shape, strict=True))
     shape = [sizes[d] for d in output]
-    where, weight = spec(output, shape), place(weight.astype(x.dtype), dimensions)
+    where, packed = spec(output, shape), isinstance(weight, Quantized)
     if if_sharded(where) is not None or not hardware.on_cpu():
-        return dot(equation, place(x, given), weight, where, dtype)
-    # XLA:CPU copies a weight that is not a plain matrix, and is slow with just one row.
-    inner = math.prod(sizes[d] for d in dimensions if d in given)
+        whole = weight.whole(x.dtype, dimensions) if packed else weight.astype(x.dtype)  # type: ignore[union-attr]
+        return dot(equation, place(x, given), place(whole, dimensions), where, dtype)
+    # XLA:CPU copies a weight that is not a plain matrix.
+    inner, inputs_first = (
+        math.prod(sizes[d] for d in dimensions if d in given),
+        dimensions[0] in given,
+    )
     rows = x.reshape(-1, inner)
-    filled = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
-    if dimensions[0] in given:
-        product = dot("TD,DF->TF", filled, weight.reshape(inner, -1))
+    if not isinstance(weight, Quantized):
+        weight = weight.astype(x.dtype).reshape((inner, -1) if inputs_first else (-1, inner))
+    if len(rows) <= (matvec.MOST_ROWS if packed else 1):
+        product = jax.lax.map(lambda row: matvec.product(row, weight, inputs_first), rows)
+    elif isinstance(weight, Quantized):
+        product = dot("TD,DF->TF", rows, weight.matrix(x.dtype))
     else:
-        product = dot("TD,FD->TF", filled, weight.reshape(-1, inner))
-    return product[: len(rows)].reshape(shape).astype(dtype)
+        product = dot("TD,DF->TF" if inputs_first else "TD,FD->TF", rows, weight)
+    return product.reshape(shape).astype(dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -11,7 +11,7 @@ import grain
 
 from llm import hardware
 from llm.checkpoint.folder import Checkpoint
-from llm.checkpoint.sources import open_source
+from llm.checkpoint.sources import open_unquantized
 from llm.checkpoint.tensors import Source
 from llm.cluster import hosts
 from llm.data.batches import training_batches, validation_batches
@@ -141,7 +141,7 @@ def fitted(config: RunConfig, model: ModelConfig, vocab_size: int) -> ModelConfi
 def _origin(config: RunConfig, resumed: Checkpoint | None) -> Source | None:
     if resumed:
         resume.check_config(config, resumed)
-    return resumed or (open_source(config.init_from) if config.init_from else None)
+    return resumed or (open_unquantized(config.init_from) if config.init_from else None)
 
 
 def _corpus(config: RunConfig, origin: Source | None, resumed: Checkpoint | None) -> Corpus:

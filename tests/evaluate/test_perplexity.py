@@ -11,6 +11,7 @@ from llm.checkpoint.sources import architecture
 from llm.data import encoding
 from llm.data.readers import File
 from llm.evaluate import perplexity
+from llm.evaluate.scoring import Scores
 from llm.evaluate.windows import windows
 from llm.inference.model import Model
 from llm.model.config import ModelConfig
@@ -58,8 +59,13 @@ def test_windows_of_each_document_equal_the_reference(model, text, tmp_path):
 
 def test_strided_windows_are_weighted_by_their_new_tokens(model, text, monkeypatch):
     text.write_text(spelt(IDS[:10]))
-    losses = np.float32([[1] * 16, [4] * 16])
-    monkeypatch.setattr(perplexity, "_nats", lambda *_: losses)
+
+    def score(_, chosen):
+        return Scores(
+            [np.full(len(w.ids) - w.context, n) for w, n in zip(chosen, [1, 4], strict=True)], [], 1
+        )
+
+    monkeypatch.setattr(perplexity, "score", score)
     result = llm.perplexity(model, text, 8, stride=4)
     assert (result["tokens"], result["perplexity"]) == (9, pytest.approx(5.2945, abs=1e-4))
 

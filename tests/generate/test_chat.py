@@ -1,26 +1,16 @@
 import json
 
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.data import chat
-from llm.data.tokenizer import JsonTokenizer
 from llm.errors import UserError
 from llm.generate.text import Transcript
 from llm.inference.model import Model
-from tests.support import chat_tokenizer, tiny_model
+from tests.support import byte_tokenizer, chat_tokenizer, tiny_model
 
 USER = [{"role": "user", "content": "w20 w21"}]
-
-
-def byte_tokenizer():
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    model = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(alphabet)}, []))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.decoder = tokenizers.decoders.ByteLevel()
-    return JsonTokenizer(model.to_str().encode())
 
 
 @given(

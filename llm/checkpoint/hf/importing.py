@@ -42,7 +42,7 @@ class HfModel(Source):
         for link in mapping.links(family, self.model):
             if (tensor := stored.get(link.name)) is None:
                 raise UserError(f"{folder}: the tensor {link.name} is missing")
-            if tensor.dtype is None:
+            if tensor.dtype in (None, np.int32):
                 raise UserError(
                     f"{folder}: {link.name} is quantized, or not of 16 or 32-bit floats"
                 )

@@ -99,6 +99,8 @@ def _objection(
 ) -> str | None:
     if split and name in WHOLE_ROWS_ONLY:
         return "it cannot work over mesh.context"
+    if k.dtype == jnp.int8 and name != "blockwise":
+        return "it cannot read a quantized cache"
     if name in ("blockwise", "reference"):
         return None
     backend = _module(name)

@@ -7,7 +7,8 @@ large, and every array has three dimensions, which XLA:CPU vectorises well.
 """
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from llm.ops.attention import blocks
 from llm.ops.attention.mask import HIDDEN, Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.matmul import dot
+from llm.ops.packed_heads import unpack
 
 ATTENDED = "attended"  # the name by which rematerialisation keeps the results
 
@@ -39,8 +41,22 @@ class _Queries(NamedTuple):
 
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, block: int = 0) -> Array:
+    if not block and hardware.on_cpu():
+        if q.shape[1] * q.shape[2] <= 160 and mask.offsets is not None and k.dtype == q.dtype:
+            return _attend_with_joined_heads(q, k, v, mask, scoring)
+        if jax.sharding.get_abstract_mesh().empty:  # all cores share each product
+            block = 512 if q.shape[1] >= 512 and k.shape[1] > 1024 else 256
     block = block or block_size()
     return _attend(block, *_padded(block, mask, q, k, v), scoring)[:, : q.shape[1]]
+
+
+def _attend_with_joined_heads(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
+    """All KV heads as one long head. For a few queries, the zeros cost less than a transpose."""
+    heads, (rows, _, kv_heads, _) = jnp.arange(q.shape[2]), k.shape
+    owners = heads // (len(heads) // kv_heads)
+    spread = jnp.where((owners[:, None] == jnp.arange(kv_heads))[..., None], q[:, :, :, None], 0)
+    output = attend(jax.lax.collapse(spread, 3), k, v, mask, scoring, 64 if rows > 4 else 128)
+    return output.reshape(spread.shape)[:, :, heads, owners]
 
 
 def forward(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> tuple[Array, Array]:
@@ -80,12 +96,17 @@ def _forward(
     def attend_block(queries: _Queries) -> tuple[Array, Array]:
         def visit(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             output, peak, mass = state
-            products = dot("BTH,BSH->BTS", queries.values, _key_block(k, j, block))
+            keys, values = (_key_block(x, j, block, q) for x in (k, v))
+            products = dot("BTH,BSH->BTS", queries.values, keys)
             logits = _hide(_score(products, scoring, queries, j, mask), queries, j, mask)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
-            odds, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-            seen = dot("BTS,BSH->BTH", odds.astype(v.dtype), _key_block(v, j, block))
-            return output * decay + seen, new_peak, mass * decay + odds.sum(-1, keepdims=True)
+            odds, decay = _exp(logits - new_peak, q.dtype), jnp.exp(peak - new_peak)
+            seen = dot("BTS,BSH->BTH", odds.astype(q.dtype), values)
+            return (
+                output * decay + seen,
+                new_peak,
+                mass * decay + odds.sum(-1, jnp.float32, keepdims=True),
+            )
 
         # With the peak starting above HIDDEN, hidden keys get odds of exactly zero.
         column = jnp.zeros((*queries.segments.shape, 1))
@@ -94,7 +115,8 @@ def _forward(
         mass = jnp.where(mass == 0, 1, mass)
         return (output / mass).astype(q.dtype), peak + jnp.log(mass)
 
-    queries = _split_queries(q, mask, k.shape[2], block)
+    kv_heads = jax.eval_shape(_as_read, k, q).shape[2]
+    queries = _split_queries(q, mask, kv_heads, block)
     output, log_mass = (checkpoint_name(x, ATTENDED) for x in jax.lax.map(attend_block, queries))
     return _unfold(output, q.shape), (queries, k, v, mask, scoring, output, log_mass)
 
@@ -102,6 +124,7 @@ def _forward(
 @functools.partial(jax.jit, static_argnums=(0,))
 def _backward(block: int, saved: tuple, doutput: Array) -> tuple:
     queries, k, v, mask, scoring, output, log_mass = saved
+    stored, k, v = k.shape, _as_read(k, doutput), _as_read(v, doutput)
     shape, doutput = doutput.shape, _fold(doutput, k.shape[2], block)
     expected = (output.astype(jnp.float32) * doutput).sum(-1, keepdims=True)
 
@@ -110,11 +133,11 @@ def _backward(block: int, saved: tuple, doutput: Array) -> tuple:
 
         def visit(j: Array, state: tuple) -> tuple:
             dq, dk, dv, dscoring = state
-            keys = _key_block(k, j, block)
+            keys = _key_block(k, j, block, doutput)
             score = functools.partial(_score, queries=queries, j=j, mask=mask)
             logits, pull = jax.vjp(score, dot("BTH,BSH->BTS", queries.values, keys), scoring)
             weights = jnp.exp(_hide(logits, queries, j, mask) - log_mass)
-            dweights = dot("BTH,BSH->BTS", doutput, _key_block(v, j, block))
+            dweights = dot("BTH,BSH->BTS", doutput, _key_block(v, j, block, doutput))
             dproducts, dbias = pull(weights * (dweights - expected))
             dproducts = dproducts.astype(k.dtype)
             return (
@@ -132,11 +155,23 @@ def _backward(block: int, saved: tuple, doutput: Array) -> tuple:
     zeros = jnp.zeros(_fold(k, k.shape[2], block).mT.shape)
     sums = [zeros, zeros, jax.tree.map(jnp.zeros_like, scoring)]
     (*dkv, dscoring), dq = jax.lax.scan(add_block, sums, (queries, doutput, log_mass, expected))
-    dk, dv = (_unfold(d.mT, k.shape).astype(k.dtype) for d in dkv)
+    dk, dv = (_unfold(d.mT, stored).astype(k.dtype) for d in dkv)
     return _unfold(dq, shape), dk, dv, None, dscoring
 
 
 _attend.defvjp(_forward, _backward)
+
+
+def _exp(x: Array, dtype: Any) -> Array:
+    """Of numbers up to 0. On a CPU, bfloat16's few bits are written directly, in half the time."""
+    if dtype != jnp.bfloat16 or not hardware.on_cpu():
+        return jnp.exp(x).astype(dtype)
+    power = jnp.maximum(x * math.log2(math.e), -127)
+    part = power - jnp.floor(power)
+    bend = part * (part - 1) * (0.30450 + 0.07823 * part)  # 2**part - 1 - part, within 2e-4
+    # Adding 2**16 leaves the exponent and seven rounded bits of mantissa in the lower half.
+    bits = jax.lax.bitcast_convert_type(power + bend + (127 + 2**16), jnp.uint32)
+    return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
 
 
 def _score(products: Array, scoring: Scoring, queries: _Queries, j: Array, mask: Mask) -> Array:
@@ -162,10 +197,17 @@ def _hide(logits: Array, queries: _Queries, j: Array, mask: Mask) -> Array:
     return jnp.where(allowed, logits, HIDDEN)
 
 
-def _key_block(x: Array, j: Array, block: int) -> Array:
+def _key_block(x: Array, j: Array, block: int, queries: Array) -> Array:
     """Block `j` of [B, S, K, H] as [B*K, S, H]. The rest of a cache is never touched."""
     size = min(block, x.shape[1])
-    return _fold(jax.lax.dynamic_slice_in_dim(x, j * size, size, axis=1), x.shape[2], block)[0]
+    x = _as_read(jax.lax.dynamic_slice_in_dim(x, j * size, size, axis=1), queries)
+    return _fold(x, x.shape[2], block)[0]
+
+
+def _as_read(x: Array, queries: Array) -> Array:
+    """Unpacked, in heads as long as the queries'. Reshaping a whole cache makes XLA copy it."""
+    size = queries.shape[-1]
+    return unpack(x, size, queries.dtype).reshape(*x.shape[:2], -1, size)
 
 
 def _add_at(stack: Array, j: Array, term: Array) -> Array:

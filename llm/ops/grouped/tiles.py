@@ -11,18 +11,21 @@ from jax import Array
 
 from llm import hardware
 from llm.ops.matmul import dot
+from llm.ops.quantized import Quantized
 
 ALIGNMENT = 1
 
 
 @functools.partial(jax.jit, static_argnames="transposed")  # traced once for all layers
-def product(x: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
-    equation, ends = "RD,FD->RF" if transposed else "RF,FD->RD", sizes.cumsum()
+def product(x: Array, weights: Array | Quantized, sizes: Array, transposed: bool) -> Array:
+    inputs_last = transposed and not isinstance(weights, Quantized)
+    equation, ends = "RD,FD->RF" if inputs_last else "RF,FD->RD", sizes.cumsum()
     small, *_, large = _tiles(len(x), len(sizes))
     used = jnp.flatnonzero(sizes, size=len(sizes))
 
     def add_group(n: Array, y: Array) -> Array:
-        size, end, matrix = sizes[used[n]], ends[used[n]], weights[used[n]].astype(x.dtype)
+        size, end, matrix = sizes[used[n]], ends[used[n]], weights[used[n]]
+        matrix = matrix.matrix(x.dtype) if isinstance(matrix, Quantized) else matrix.astype(x.dtype)
 
         def write(tile: int, first: Array, n: Array, y: Array) -> Array:
             start, inside = _window(len(x), tile, first + n * tile, end)

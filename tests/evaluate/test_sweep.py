@@ -1,0 +1,139 @@
+import csv
+import json
+import re
+import shlex
+
+import jax
+import numpy as np
+import pytest
+import yaml
+
+import llm
+from llm.evaluate import advice, search, suite
+from llm.inference.model import Model
+from llm.model.config import ModelConfig
+from tests.cli.test_main import figures
+from tests.evaluate.test_perplexity import spelt
+from tests.support import number_tokenizer, reference_folder, tiny_model, train
+
+
+@pytest.fixture
+def model():
+    return Model(*tiny_model(max_length=32), number_tokenizer())
+
+
+@pytest.fixture
+def texts(tmp_path):
+    for seed, name in enumerate("ab"):
+        (tmp_path / f"{name}.txt").write_text(
+            spelt(np.random.default_rng(seed).integers(3, 40, 300))
+        )
+    return tmp_path / "a.txt", tmp_path / "b.txt"
+
+
+def test_a_sweep_equals_single_runs_compiles_once_and_resumes(model, texts, tmp_path, monkeypatch):
+    options = {"tasks": ["perplexity", "passkey"], "text": texts[0], "lengths": [64, 128]}
+    options |= {"depths": 2, "samples": 1, "name": "<script>x</script>"}
+    llm.sweep(model, tmp_path / "out", ropes=["none"], **options)
+    compiled, runs, run = [], [], suite.Scoring.run
+    monkeypatch.setattr(suite.Scoring, "run", lambda *arguments: runs.append(1) or run(*arguments))
+
+    def note(event, *_, fun_name="", **__):
+        compiled.extend(re.findall("nats|prefill|decode", fun_name) * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    found = llm.sweep(model, tmp_path / "out", **options)
+    assert (len(runs), compiled) == (2 * 4, [])
+    llm.perplexity(model, texts[0], 200)
+    assert compiled == ["nats"]
+    jax.monitoring.unregister_event_duration_listener(note)
+
+    losses = {r["scaling"]: r["loss"] for r in found["results"] if "loss" in r}
+    assert list(losses) == ["none", "linear x4", "ntk x4", "dynamic x4", "yarn x4"]
+    for kind in ("dynamic", "yarn"):
+        scaling = {"type": kind, "factor": 4, "original_length": 32}
+        ids = np.int32(model.tokenizer.encode(texts[0].read_text())[:256]).reshape(2, 128)
+        logits = Model(*tiny_model(position={"scaling": scaling}), model.tokenizer).logits(ids)
+        nats = -np.take_along_axis(
+            np.asarray(jax.nn.log_softmax(logits[:, :-1])), ids[:, 1:, None], -1
+        )
+        assert losses[f"{kind} x4"] == pytest.approx(nats.mean(), rel=1e-5)
+    assert found["recommendation"]["scaling"] == min(losses, key=losses.get)
+    assert json.loads((tmp_path / "out/sweep.json").read_text()) == found
+    with (tmp_path / "out/sweep.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == 5 * 2 * (1 + 3)
+    page = (tmp_path / "out/report.html").read_text()
+    assert "<script" not in page
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
+
+    other = Model(model.transformer, jax.tree.map(lambda x: x * 1.1, model.params), model.tokenizer)
+    again = llm.sweep(other, tmp_path / "out", ropes=["none"], **options)
+    assert again["results"][0]["loss"] != found["results"][0]["loss"]
+
+
+def test_a_sweep_leaves_anothers_folder_alone(model, texts, tmp_path):
+    with pytest.raises(llm.UserError, match="holds other files"):
+        llm.sweep(model, tmp_path, text=texts[0])
+
+
+def test_retrieval_outranks_loss_only_where_it_clearly_differs():
+    def best(score):
+        rows = [("a", 3.0, score), ("b", 3.1, 1.0)]
+        results = [
+            {"scaling": name, "length": 64, **figure}
+            for name, loss, score in rows
+            for figure in ({"loss": loss}, {"score": score, "samples": 20})
+        ]
+        configs = dict.fromkeys("ab", ModelConfig())
+        return advice.judge(configs, results, "rope.json")["recommendation"]["scaling"]
+
+    assert (best(0.95), best(0.5)) == ("a", "b")
+
+
+@pytest.mark.parametrize("rope", ["yarn", "longrope"])
+def test_the_lines_of_a_search_give_its_held_out_loss(texts, tmp_path, capsys, rope):
+    folder, file = reference_folder("llama", tmp_path), tmp_path / "my rope.json"
+    options = ["--length", 128, "--max-windows", 2]
+    tuning = ["--text", texts[0], "--held-out", texts[1], "--rope", rope, "--original-length", 32]
+    found = figures(
+        capsys, "eval", "search", folder, *tuning, *options, "--trials", 9, "--output", file
+    )
+    assert found["tuning"]["after"] < found["tuning"]["before"]
+    expected = pytest.approx(found["held_out"]["after"], rel=1e-6)
+    again = figures(
+        capsys, "eval", "perplexity", folder, texts[1], *options, *shlex.split(found["options"])
+    )
+    assert again["loss"] == expected
+    from_run_file = llm.load(folder, **yaml.safe_load(found["run_file"]))
+    edited = llm.load(
+        reference_folder(
+            "llama", tmp_path / "edited", rope_parameters=None, **json.loads(found["config_json"])
+        )
+    )
+    for model in (from_run_file, edited):
+        assert llm.perplexity(model, texts[1], 128, max_windows=2)["loss"] == expected
+
+
+def test_the_search_finds_the_bottom_of_a_bowl():
+    def bowl(point):
+        return np.log(point["a"] / 3) ** 2 + np.log(point["b"] / 0.5) ** 2
+
+    best, losses = search._descend(bowl, {"a": 1, "b": 1}, 100)
+    assert best == pytest.approx({"a": 3, "b": 0.5}, rel=0.03)
+    assert len(losses) < 40
+
+
+def test_a_search_refuses_to_report_on_its_own_text(model, texts):
+    with pytest.raises(llm.UserError, match="the text that is tuned on"):
+        llm.search(model, texts[0], texts[0], 64)
+
+
+def test_evaluations_during_training_equal_those_of_the_checkpoint(run_file, tmp_path, use_devices):
+    use_devices(2)
+    (text := tmp_path / "long.txt").write_text("The cat sees the moon. A dog likes a bird. " * 60)
+    wish = {"every": 4, "tasks": ["perplexity", "passkey"], "lengths": 256, "text": str(text)}
+    rows = train(run_file, f"evaluate={wish}", "evaluate.samples=1", "mesh={fsdp: 2}")
+    assert [row["step"] for row in rows if "eval_passkey_256" in row] == [4, 6]
+    use_devices(1)
+    result = llm.retrieval(llm.load(tmp_path / "run", "float32"), "perplexity", 256, text=text)
+    assert rows[-1]["eval_loss_256"] == pytest.approx(result["results"][0]["loss"], rel=1e-5)

@@ -1,0 +1,150 @@
+"""Times decoding, prefill and scoring beside transformers and a natively built llama.cpp.
+
+python tools/benchmark_inference.py book.txt --peers .peers [--only decode prefill]
+
+Every contender stays warm in its own process, and they take turns. A ratio is Ropewalk's rate over
+the contender's, as the median of the rounds.
+"""
+
+import argparse
+import contextlib
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmark_train import KEEP_MEMORY, WORKERS, Worker
+
+from llm.checkpoint.sources import architecture
+from llm.data import chat
+from llm.data.tokenizer import load_tokenizer
+from llm.evaluate.suite import Suite
+
+SMALL = "HuggingFaceTB/SmolLM2-135M"
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GROUPS = ("decode", "prefill", "score", "needles", "experts", "speculation", "perplexity")
+
+
+class Race(NamedTuple):
+    name: str
+    request: dict[str, Any]
+    contenders: dict[str, tuple[str, dict[str, Any]]]
+    """The worker and the settings of each. The first is the one that the others are compared to."""
+    timed: bool = True
+
+
+def races(group: str, model: str, text: str) -> Iterator[Race]:
+    model = MOE if group == "experts" else model
+    tokenizer = load_tokenizer(model)
+    ids = tokenizer.encode(text)
+
+    def cut(rows: int, length: int) -> list[list[int]]:
+        return [ids[n * length : (n + 1) * length] for n in range(rows)]
+
+    def ours(**settings: Any) -> tuple[str, dict[str, Any]]:
+        return "ropewalk", {"model": model, **settings}
+
+    def llama(kind: str, flash: bool = True) -> dict[str, tuple]:
+        label = f"llama.cpp {kind}" + ", no flash attention" * (not flash)
+        return {label: ("llama_cpp", {"model": model, "type": kind, "flash": flash})}
+
+    plain = {"ropewalk": ours(), "transformers": ("transformers", {"model": model})}
+    small = {f"ropewalk {kind}": ours(load={"quantize": kind}) for kind in ("int8", "int4")}
+    peers = llama("BF16") | llama("BF16", False) | llama("Q8_0") | llama("Q4_0")
+    if group == "decode":
+        for rows, length in [(1, 16), (16, 16), (1, 2048)]:
+            request = {"work": "decode", "prompts": cut(rows, length), "tokens": 48}
+            yield Race(
+                f"decode, {rows} x {length}",
+                request,
+                plain | (small | peers if length == 16 else llama("BF16")),
+            )
+    elif group == "prefill":
+        for length in (512, 4096):
+            request = {"work": "prefill", "prompts": cut(1, length), "tokens": 1}
+            yield Race(
+                f"prefill {length}", request, plain | (peers if length == 512 else llama("BF16"))
+            )
+    elif group == "score":
+        for length in (4096, 16384):
+            yield Race(f"score {length}", {"work": "score", "prompts": cut(1, length)}, plain)
+    elif group == "needles":
+        suite = Suite(tasks="needle", lengths=2048, samples=1)
+        prompts = [ids for ids, _ in suite.trials(tokenizer, architecture(model))[0].inputs()]
+        yield Race(
+            "5 needles in 2048", {"work": "prefill", "prompts": prompts, "tokens": 16}, plain
+        )
+    elif group == "experts":
+        request = {"work": "decode", "prompts": cut(1, 16), "tokens": 24}
+        yield Race("decode, experts", request, plain | {"ropewalk int8": small["ropewalk int8"]})
+    elif group == "speculation":
+        model = f"{SMALL}-Instruct"
+        passage = tokenizer.decode(ids[2000:2200])
+        asked = [{"role": "user", "content": f"Copy this text exactly.\n\n{passage}"}]
+        copying = tokenizer.encode_marked(chat.render(load_tokenizer(model), asked) + passage[:40])
+        request = {"work": "decode", "prompts": [copying], "tokens": 160}
+        yield Race("copying", request, {"n-grams": ours(draft="ngram"), "plain": ours()})
+        useless = {"useless draft": ours(draft=SMALL, scrambled=True), "plain": ours()}
+        yield Race("a draft that is always wrong", request, useless)
+    else:
+        contenders = {"ropewalk": ours()} | small | llama("BF16") | llama("Q8_0") | llama("Q4_0")
+        yield Race(
+            "perplexity", {"work": "score", "prompts": cut(32, 512)}, contenders, timed=False
+        )
+
+
+def run(race: Race, workers: dict[str, Worker], rounds: int) -> None:
+    answers: dict[str, list[dict]] = {label: [] for label in workers}
+    for label, worker in workers.items():
+        if race.timed and race.contenders[label][0] == "ropewalk":
+            worker.ask(race.request)  # compiles
+    for _ in range(rounds if race.timed else 1):
+        for label, worker in workers.items():
+            time.sleep(0.2)  # the last one's threads may still spin
+            answers[label].append(worker.ask(race.request))
+    print(race.name)
+    for label, own in answers.items():
+        ratios = [
+            a["rate"] / b["rate"] for a, b in zip(next(iter(answers.values())), own, strict=True)
+        ]
+        line = f"  {label:36} {statistics.median(a['rate'] for a in own):8,.1f} tokens/s"
+        line += f"  ratio {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        if "loss" in own[0]:
+            line += f"  perplexity {math.exp(own[0]['loss']):.3f}"
+        if (accepted := own[0].get("accepted")) is not None:
+            line += f"  accepted {accepted:.0%}"
+        print(line, flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="of at least 16,384 tokens")
+    parser.add_argument("--peers", type=Path, help="the folder of the peers' environments")
+    parser.add_argument("--model", default=SMALL)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    text, started = args.text.read_text("utf-8-sig")[:200_000], {}
+    with contextlib.ExitStack() as stack:
+        for race in (race for group in args.only for race in races(group, args.model, text)):
+            workers = {}
+            for label, (kind, settings) in race.contenders.items():
+                if kind != "ropewalk" and not args.peers:
+                    continue
+                if (key := repr((kind, settings))) not in started:
+                    python = (
+                        [sys.executable]
+                        if kind == "ropewalk"
+                        else ["env", *KEEP_MEMORY, args.peers / "torch/bin/python"]
+                    )
+                    worker = Worker([*python, WORKERS / f"{kind}_inference.py"], settings)
+                    started[key] = stack.enter_context(contextlib.closing(worker))
+                workers[label] = started[key]
+            run(race, workers, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
