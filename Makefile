@@ -12,6 +12,10 @@ demo: install
 	$(BIN)/ropewalk train configs/demo.yaml
 	$(BIN)/ropewalk generate runs/demo --temperature 0.7 --top-k 40 --seed 0 \
 		--prompt 'The "for" statement' --prompt 'def read(self, size):'
+	rm -rf runs/demo-hf
+	$(BIN)/ropewalk convert runs/demo runs/demo-hf --to hf
+	$(BIN)/ropewalk eval sweep runs/demo-hf --text runs/demo-text/valid.jsonl \
+		--lengths 128,256,512 --max-windows 128 --output runs/demo-sweep
 
 test: install
 	$(BIN)/pytest -n 2
@@ -27,6 +31,7 @@ test-kernels: .venv-h100/.installed
 
 # Against transformers itself, on tiny models and on real ones, which it downloads (6 GB).
 test-peers: install $(PEERS)/torch
+	$(UV) pip install -q -p .venv -c constraints.txt -e '.[harness]'
 	ROPEWALK_PEER_PYTHON=$(abspath $(PEERS))/torch/bin/python $(BIN)/pytest tests/peers/test_*.py
 
 lint: install

@@ -48,7 +48,7 @@ def byte_tokenizer():
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %} {{ {'user': 'w3', 'assistant': 'w4', 'system': 'w5'}"
-    "[m.role] }} {{ m.content }} {{ eos_token }}{% endfor %}{{ ' w4' if add_generation_prompt }}"
+    "[m.role] }} {{ m.content }} {{ eos_token }}{% endfor %}{{ ' w4 ' if add_generation_prompt }}"
 )
 
 

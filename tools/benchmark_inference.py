@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import math
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ from llm.evaluate.suite import Suite
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-GROUPS = ("decode", "prefill", "score", "needles", "experts", "speculation", "perplexity")
+GROUPS = ("start", "decode", "prefill", "score", "needles", "experts", "speculation", "perplexity")
 
 
 class Race(NamedTuple):
@@ -89,7 +90,7 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
         yield Race("copying", request, {"n-grams": ours(draft="ngram"), "plain": ours()})
         useless = {"useless draft": ours(draft=SMALL, scrambled=True), "plain": ours()}
         yield Race("a draft that is always wrong", request, useless)
-    else:
+    elif group == "perplexity":
         contenders = {"ropewalk": ours()} | small | llama("BF16") | llama("Q8_0") | llama("Q4_0")
         yield Race(
             "perplexity", {"work": "score", "prompts": cut(32, 512)}, contenders, timed=False
@@ -119,6 +120,20 @@ def run(race: Race, workers: dict[str, Worker], rounds: int) -> None:
         print(line, flush=True)
 
 
+def time_to_first_token(model: str, rounds: int) -> None:
+    command = [sys.executable, "-m", "llm", "generate", model, "--prompt", "Once upon a time"]
+    seconds = []
+    for _ in range(1 + rounds):  # the first may compile
+        started = time.perf_counter()
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
+            process.stdout.read(1)
+            seconds.append(time.perf_counter() - started)
+            process.communicate()
+    print(f"to the first token: {seconds[0]:.1f} s, then {statistics.median(seconds[1:]):.1f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="of at least 16,384 tokens")
@@ -128,6 +143,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     text, started = args.text.read_text("utf-8-sig")[:200_000], {}
+    if "start" in args.only:
+        time_to_first_token(args.model, args.rounds)
     with contextlib.ExitStack() as stack:
         for race in (race for group in args.only for race in races(group, args.model, text)):
             workers = {}

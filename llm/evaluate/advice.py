@@ -15,7 +15,8 @@ from llm.evaluate.retrieval import THRESHOLD, Result, by_length
 from llm.model.config import ModelConfig
 from llm.ops.rope import Rope
 
-TOLERANCE = 0.1  # nats that a longer context may cost on the same tokens, and still count as used
+TOLERANCE = 0.2
+"""The nats that a longer context may cost on any eighth of the text. A mean would hide a bad end."""
 
 
 def label(config: ModelConfig) -> str:
@@ -24,11 +25,21 @@ def label(config: ModelConfig) -> str:
     return f"{rope.scaling.type} x{rope.scaling.factor:.4g}" if rope.scaling else "none"
 
 
-def judge(configs: Mapping[str, ModelConfig], results: Sequence[Result], file: object) -> Result:
+def judge(
+    configs: Mapping[str, ModelConfig], results: Sequence[Result], original: int, file: object
+) -> Result:
     """At the longest length: of the scalings that may retrieve as well as any, the lowest loss."""
-    longest = max(result["length"] for result in results)
+    shortest, *_, longest = sorted(2 * [result["length"] for result in results])
+    short = [r for r in results if "loss" in r and r["length"] == shortest]
+    at_ease = min(short, key=lambda result: result["loss"])["by_eighth"] if short else []
+    judged = shortest <= original or any("score" in result for result in results)
     rows = [
-        {"scaling": name, **_standing([r for r in results if r["scaling"] == name])}
+        {
+            "scaling": name,
+            **_standing(
+                [r for r in results if r["scaling"] == name], at_ease if judged else [-math.inf]
+            ),
+        }
         | _frequencies(config, longest)
         for name, config in configs.items()
     ]
@@ -39,26 +50,28 @@ def judge(configs: Mapping[str, ModelConfig], results: Sequence[Result], file: o
     facts = [f"loss {best['loss']:.3f}"] if best["loss"] is not None else []
     facts += [f"retrieval {best['score']:.0%}"] if best["score"] is not None else []
     reason = f"{name} is best at {longest:,} tokens, with {' and '.join(facts)}."
-    if usable != longest:
+    if not judged:
+        reason += f" To see how far it holds up, add a length of {original:,} or less."
+    elif usable != longest:
         reach = f"only up to {usable:,}" if usable else "at none of these lengths"
         reason += f" But it holds up {reach}; fine-tune it at the length that you need."
     lines = config_lines(configs[name], longest, file)
     return {"recommendation": {"scaling": name, "reason": reason, **lines}, "scalings": rows}
 
 
-def _standing(results: Sequence[Result]) -> Result:
-    losses = {result["length"]: result["loss"] for result in results if "loss" in result}
+def _standing(results: Sequence[Result], at_ease: list[float]) -> Result:
+    losses = {result["length"]: result for result in results if "loss" in result}
     scores = {row["length"]: row for row in by_length(results)}
     lengths = sorted(losses.keys() | scores)
     usable = [
         length
         for length in lengths
         if (not scores or scores[length]["score"] > THRESHOLD)
-        and (not losses or losses[length] <= losses[lengths[0]] + TOLERANCE)
+        and (not losses or np.subtract(losses[length]["by_eighth"], at_ease).max() <= TOLERANCE)
     ]
     last = scores.get(lengths[-1], {})
     return {
-        "loss": losses.get(lengths[-1]),
+        "loss": losses.get(lengths[-1], {}).get("loss"),
         "score": last.get("score"),
         "score_interval": last.get("interval"),
         "mean_score": float(np.mean([row["score"] for row in scores.values()] or 0)),

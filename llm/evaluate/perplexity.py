@@ -14,7 +14,7 @@ from llm.config import Config, Count
 from llm.data.config import files_at
 from llm.errors import UserError
 from llm.evaluate import intervals
-from llm.evaluate.scoring import score
+from llm.evaluate.scoring import Scores, score
 from llm.evaluate.windows import Window, windows
 from llm.inference.model import Model
 
@@ -56,11 +56,14 @@ def perplexity(
         raise UserError(
             f"{found[0].path}: no document has two tokens, so there is nothing to score"
         )
-    return measure(model, chosen) | {"length": length, "stride": stride} | model.in_force
+    return (
+        summarise(model, chosen, score(model, chosen))
+        | {"length": length, "stride": stride}
+        | model.in_force
+    )
 
 
-def measure(model: Model, chosen: Sequence[Window]) -> dict[str, Any]:
-    scores = score(model, chosen)
+def summarise(model: Model, chosen: Sequence[Window], scores: Scores) -> dict[str, Any]:
     nats = np.concatenate(scores.nats)
     places = np.concatenate([np.arange(window.context, len(window.ids)) for window in chosen])
     texts = (model.tokenizer.decode(window.ids[window.context :].tolist()) for window in chosen)

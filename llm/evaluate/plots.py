@@ -70,7 +70,7 @@ def _heat_maps(results: Sequence[Result], original: int) -> Figure:
 
 
 def _single() -> tuple[Figure, Any]:
-    figure = Figure((8, 4.2), layout="constrained")
+    figure = Figure((9, 4.2), layout="constrained")
     return figure, figure.subplots()
 
 
@@ -79,9 +79,7 @@ def _style(number: int) -> str:
 
 
 def _finish(axes: Any, trained_length: int, **labels: str) -> None:
-    axes.axvline(
-        trained_length, color="grey", linestyle="--", label=f"trained length, {trained_length:,}"
-    )
+    axes.axvline(trained_length, color="grey", linestyle="--", label="trained length")
     axes.set(**labels)
     axes.grid(alpha=0.3)
-    axes.legend(fontsize=9)
+    axes.legend(fontsize=9, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -106,7 +106,7 @@ def _space(
             "llama3": {"low_freq_factor": 1, "high_freq_factor": 4},
         }
         start = {"factor": factor, **own.get(kind, {})}
-        return start, lambda point: common | point | {"factor": max(1, point["factor"])}
+        return start, lambda point: common | _in_order(point)
     size = model.config.head_size
     usual = Rope(theta=yarn.theta).spectrum(size).short / yarn.spectrum(size).short
     knots = np.linspace(0, size // 2 - 1, _KNOTS)
@@ -119,6 +119,13 @@ def _space(
 
     start = {"attention_factor": yarn.scaling.magnitude}
     return start | {f"knot {n}": 1 for n in reversed(range(_KNOTS))}, settings_of
+
+
+def _in_order(point: dict[str, float]) -> dict[str, float]:
+    """As transformers requires."""
+    floors = {"factor": 1, "beta_fast": point.get("beta_slow", 0)}
+    floors["high_freq_factor"] = round(1.01 * point.get("low_freq_factor", 0), 4)
+    return {name: max(value, floors.get(name, 0)) for name, value in point.items()}
 
 
 def _descend(

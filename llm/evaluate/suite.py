@@ -20,7 +20,7 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.evaluate import intervals, scoring, tasks
 from llm.evaluate.haystack import Haystack, Puzzle
-from llm.evaluate.perplexity import measure
+from llm.evaluate.perplexity import summarise
 from llm.evaluate.windows import Window, windows
 from llm.inference.model import Model
 from llm.model.config import ModelConfig
@@ -131,7 +131,12 @@ class Scoring:
         ]
 
     def run(self, model: Model, inputs: list[Window]) -> dict[str, Any]:
-        return {"task": self.name, "length": self.length} | measure(model, inputs)
+        """`by_eighth` is of the whole windows, so it holds the same tokens at every length."""
+        scores = scoring.score(model, inputs)
+        nats = np.concatenate(scores.nats).reshape(len(self.whole), -1).mean(0)
+        eighths = [float(part.mean()) for part in np.array_split(nats.repeat(8), 8)]
+        figures = summarise(model, inputs, scores) | {"by_eighth": eighths}
+        return {"task": self.name, "length": self.length} | figures
 
 
 _LONGEST_REPLY = 128

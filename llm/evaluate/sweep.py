@@ -76,6 +76,7 @@ def sweep(
         **advice.judge(
             {label: variant.config for label, variant in variants.items()},
             results,
+            original,
             folder / "rope.json",
         ),
         "results": results,

@@ -55,7 +55,7 @@ def test_cached_decoding_equals_a_full_pass(tmp_path, case):
 
 @pytest.mark.parametrize("case", ["bert", "t5", "llama_dynamic", "mixtral"])
 def test_neighbours_and_padding_change_nothing(tmp_path, case):
-    model, ids = llm.load(reference_folder(case, tmp_path)), reference_inputs(case)[0]
+    model, ids = llm.load(reference_folder(case, tmp_path), "float32"), reference_inputs(case)[0]
     decoder_ids = [ids[:4], ids[:20]] if case == "t5" else None
     alone = logits_of_row(model, ids[:16], decoder_ids and decoder_ids[0])
     beside = model.logits([ids[:16], ids], decoder_ids)[0, : len(alone)]

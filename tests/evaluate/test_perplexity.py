@@ -85,9 +85,9 @@ def test_a_mesh_gives_the_same_figures(tmp_path, text, use_devices):
         reference_folder("mixtral", tmp_path),
         {"rope": "dynamic", "factor": 2, "original_length": 8},
     )
-    alone = llm.perplexity(llm.load(folder, **scaling), text, 27, stride=20)
+    alone = llm.perplexity(llm.load(folder, "float32", **scaling), text, 27, stride=20)
     use_devices(8)
-    split = llm.load(folder, mesh={"expert": 2, "context": 2, "tensor": 2}, **scaling)
+    split = llm.load(folder, "float32", mesh={"expert": 2, "context": 2, "tensor": 2}, **scaling)
     by_position = llm.perplexity(split, text, 27, stride=20)["by_position"]
     assert column(by_position) == pytest.approx(column(alone["by_position"]), rel=1e-5)
 

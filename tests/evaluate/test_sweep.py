@@ -82,12 +82,27 @@ def test_retrieval_outranks_loss_only_where_it_clearly_differs():
         results = [
             {"scaling": name, "length": 64, **figure}
             for name, loss, score in rows
-            for figure in ({"loss": loss}, {"score": score, "samples": 20})
+            for figure in ({"loss": loss, "by_eighth": [loss]}, {"score": score, "samples": 20})
         ]
         configs = dict.fromkeys("ab", ModelConfig())
-        return advice.judge(configs, results, "rope.json")["recommendation"]["scaling"]
+        return advice.judge(configs, results, 64, "rope.json")["recommendation"]["scaling"]
 
     assert (best(0.95), best(0.5)) == ("a", "b")
+
+
+def test_a_scaling_holds_up_as_far_as_its_loss_stays_near_the_best_short_one():
+    losses = {"none": [3.0, 3.5, 7.0], "linear": [4.0, 3.9, 3.9], "yarn": [3.05, 3.0, 3.3]}
+    results = [
+        {"scaling": name, "length": 64 << n, "loss": (3 + row[n]) / 2, "by_eighth": [3, row[n]]}
+        for name, row in losses.items()
+        for n in range(3)
+    ]
+
+    def reach(original):
+        found = advice.judge(dict.fromkeys(losses, ModelConfig()), results, original, "rope.json")
+        return [row["usable_length"] for row in found["scalings"]]
+
+    assert (reach(64), reach(32)) == ([64, None, 128], [None] * 3)
 
 
 @pytest.mark.parametrize("rope", ["yarn", "longrope"])

@@ -22,9 +22,9 @@ PROMPTS = [[5, 6, 7], list(range(3, 22)), [9], [4, 4]]
 )
 def test_a_mesh_gives_transformers_logits_and_one_devices_tokens(tmp_path, use_devices, case, mesh):
     folder, (ids, decoder_ids, logits) = reference_folder(case, tmp_path), reference_inputs(case)
-    alone = llm.load(folder)
+    alone = llm.load(folder, "float32")
     use_devices(8)
-    split = llm.load(folder, mesh=mesh)
+    split = llm.load(folder, "float32", mesh)
     np.testing.assert_allclose(logits_of_row(split, ids, decoder_ids), logits, atol=1e-4)
     if case == "bert":
         np.testing.assert_allclose(split.embed(PROMPTS), alone.embed(PROMPTS), atol=1e-5)
