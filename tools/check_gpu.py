@@ -25,6 +25,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from llm import hardware
+from llm.data.tokenizer import IdsOnly
+from llm.inference.model import Model
+from llm.model.config import Execution, ModelConfig
+from llm.model.transformer import Transformer, layout_of
+from llm.model.weights import initialise
 from llm.ops import grouped, trust
 from llm.ops.attention import attend_with, blockwise, cudnn, hopper, trial
 from llm.ops.attention.mask import Mask
@@ -32,7 +37,14 @@ from llm.ops.attention.scoring import Scoring
 from llm.ops.grouped import hopper as grouped_hopper
 from llm.ops.grouped import tiles
 
-SECONDS = {"results": 80, "attention": 80, "experts": 40, "dense": 120, "moe": 130}
+SECONDS = {
+    "results": 70,
+    "attention": 65,
+    "experts": 30,
+    "generation": 55,
+    "dense": 110,
+    "moe": 120,
+}
 REHEARSING = "--rehearse" in sys.argv
 ATTENTION, GROUPED = (blockwise, tiles) if REHEARSING else (hopper, grouped_hopper)
 OURS = functools.partial(attend_with, ATTENTION)
@@ -185,6 +197,23 @@ def experts() -> None:
             )
 
 
+def generation() -> None:
+    """Random weights are read as fast as trained ones."""
+    sizes = {"width": 2048, "layers": 16, "kv_heads": 8, "ffn_width": 8192, "vocab_size": 128256}
+    config = ModelConfig(**({"layers": 1, "vocab_size": 512} if REHEARSING else sizes))
+    layout, transformer = layout_of(config), Transformer(config, Execution(dtype="bfloat16"))
+    params = jax.tree.map(lambda x, w: x.astype(w.dtype("bfloat16")), initialise(layout, 0), layout)
+
+    def measure() -> str:
+        model = Model(transformer, params, IdsOnly(config.vocab_size))
+        runs = (model.generate([[1]], max_new_tokens=256, temperature=0) for _ in range(3))
+        rate = max(each.decode_tokens_per_second for each in runs)
+        share = rate * sum(x.nbytes for x in jax.tree.leaves(params)) / 3.35e12
+        return f"{rate:,.0f} tokens/s, {share:.0%} of an H100's bandwidth"
+
+    row("Generation, 1B, one row", measure, "70%")
+
+
 def training(name: str, workload: str, goal: str) -> None:
     def measure() -> str:
         size = ["--layers=1", "--width=128", "--seq-len=64"] if REHEARSING else []
@@ -202,6 +231,7 @@ PARTS = {
     "results": results,
     "attention": attention,
     "experts": experts,
+    "generation": generation,
     "dense": functools.partial(training, "dense 1B", "1b", "55%"),
     "moe": functools.partial(training, "2B with 8 experts", "2b-moe", "40%"),
 }

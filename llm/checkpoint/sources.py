@@ -18,7 +18,7 @@ from llm.data.tokenizer import COMPANIONS, FILES
 from llm.errors import UserError
 from llm.files import local_path, location, new_folder
 from llm.model.config import ModelConfig
-from llm.model.rescaling import Wish, rescaled
+from llm.model.rescaling import Wish, as_published, rescaled
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 
@@ -81,6 +81,7 @@ def convert(
     with new_folder(local_path(destination)) as folder:
         opened = open_unquantized(source)
         model = rescaled(opened.model, rope, factor, original_length)
+        model = model if rope is None else as_published(model)
         tokenizer, tensors = opened.tokenizer(), opened.tensors()
         task = bar.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))
 

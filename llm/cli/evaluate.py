@@ -227,7 +227,7 @@ def _retrieval_table(f: dict[str, Any]) -> str:
             "95%",
             *(f"@{d['depth']:.0%}" for d in depths),
             "s/prompt",
-            "GB",
+            "peak GB",
         ]
     ]
     for r in f["results"]:
@@ -251,6 +251,6 @@ def _config_lines(f: dict[str, Any]) -> list[str]:
     places = {
         "options": "in a command",
         "run_file": "in a run file",
-        "config_json": "in config.json",
+        "config_json": "in config.json, in place of any rope_parameters",
     }
     return [f"{place}:\n  {f[key]}" for key, place in places.items() if key in f]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import logging
 import re
@@ -113,6 +114,8 @@ def chat(
             import readline  # noqa: F401  (gives `input` its line editing)
         log.info("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so a bad byte fails only its own message
     for line in _lines("> " * interactive):
         if line == "/reset":
             del conversation.messages[system is not None :]

@@ -58,7 +58,13 @@ def render(tokenizer: Tokenizer, messages: Messages, open_reply: bool = True) ->
     try:
         compiled = _compiled(template)
         sys.settrace(watch)
-        return compiled.render(messages=messages, add_generation_prompt=open_reply, **tokens)
+        return compiled.render(
+            messages=messages,
+            add_generation_prompt=open_reply,
+            tools=None,
+            documents=None,
+            **tokens,
+        )
     except Exception as error:  # a template can raise anything
         raise UserError(f"the model's chat template failed: {error}") from None
     finally:

@@ -78,7 +78,7 @@ class RopewalkLM(TemplateLM):
             if len(continuation) > self.max_length:
                 raise UserError(f"a continuation has more than max_length={self.max_length} tokens")
             ids = (context + continuation)[-self.max_length - 1 :]
-            windows.append(Window(np.array(ids), len(ids) - len(continuation)))
+            windows.append(Window(np.array(ids), len(ids) - len(continuation), whole=False))
         if not windows:
             return []
         scores = score(self.model, windows)

@@ -66,8 +66,13 @@ def perplexity(
 def summarise(model: Model, chosen: Sequence[Window], scores: Scores) -> dict[str, Any]:
     nats = np.concatenate(scores.nats)
     places = np.concatenate([np.arange(window.context, len(window.ids)) for window in chosen])
-    texts = (model.tokenizer.decode(window.ids[window.context :].tolist()) for window in chosen)
-    size, loss = sum(len(text.encode()) for text in texts), float(nats.mean())
+
+    def size_of(ids: np.ndarray) -> int:
+        return len(model.tokenizer.decode(ids.tolist()).encode())
+
+    # As a difference, since alone a part can lose a space, or begin inside a character.
+    size = sum(size_of(window.ids) - size_of(window.ids[: window.context]) for window in chosen)
+    loss = float(nats.mean())
     return {
         "loss": loss,
         "interval": intervals.of_series(nats),

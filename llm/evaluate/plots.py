@@ -79,7 +79,8 @@ def _style(number: int) -> str:
 
 
 def _finish(axes: Any, trained_length: int, **labels: str) -> None:
-    axes.axvline(trained_length, color="grey", linestyle="--", label="trained length")
+    if trained_length:
+        axes.axvline(trained_length, color="grey", linestyle="--", label="trained length")
     axes.set(**labels)
     axes.grid(alpha=0.3)
     axes.legend(fontsize=9, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

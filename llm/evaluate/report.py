@@ -11,7 +11,7 @@ import jinja2
 from llm.evaluate import plots
 from llm.evaluate.advice import TOLERANCE
 from llm.evaluate.retrieval import THRESHOLD, Result
-from llm.files import write_atomically, write_json
+from llm.files import location, write_atomically, write_json
 
 _COLUMNS = (
     "scaling",
@@ -34,8 +34,8 @@ _COLUMNS = (
 def write(folder: Path, figures: Result) -> None:
     write_json(folder / "sweep.json", figures)
     write_atomically(folder / "sweep.csv", _table(figures["results"]).encode())
-    if settings := figures["recommendation"].get("settings"):
-        write_json(folder / "rope.json", settings)
+    if file := (advised := figures["recommendation"]).get("file"):
+        write_json(location(file), advised["settings"])
     pictures = {}
     for name, figure in plots.of_sweep(figures):
         figure.savefig(picture := io.BytesIO(), dpi=130)

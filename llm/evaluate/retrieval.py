@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from llm.evaluate.suite import Suite, summary
+from llm.evaluate.suite import Suite, default_lengths, summary
 from llm.inference.model import Model
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,10 @@ def retrieval(
     model: Model, tasks: str | Sequence[str], lengths: int | Sequence[int] = (), **settings: Any
 ) -> Result:
     """By default at a quarter, a half and all of the trained length. `Suite` lists the settings."""
-    results, lengths = [], lengths or [model.config.max_length // n for n in (4, 2, 1)]
+    results, lengths = (
+        [],
+        lengths or default_lengths(model.config, [model.config.max_length // n for n in (4, 2, 1)]),
+    )
     suite = Suite.parse({"tasks": tasks, "lengths": lengths, **settings})
     for trial in suite.trials(model.tokenizer, model.config):
         results.append(result := trial.run(model, trial.inputs()))  # type: ignore[arg-type]

@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 def check(config: ModelConfig, windows: Sequence[Window]) -> None:
     if config.type != "decoder":
         raise UserError(f"scoring text needs a decoder, and this is an {config.type}")
-    config.check_length(max(len(window.ids) for window in windows) - 1)  # the last is only a target
+    config.check_length(max(len(window.inputs) for window in windows))
     if (top := max(window.ids.max() for window in windows)) >= config.vocab_size:
         raise UserError(f"token id {top} is outside the model's vocabulary of {config.vocab_size}")
 
@@ -39,7 +39,7 @@ def check(config: ModelConfig, windows: Sequence[Window]) -> None:
 def score(model: Model, windows: Sequence[Window]) -> Scores:
     check(model.config, windows)
     budget = 2048 if hardware.on_cpu() else 32768  # tokens on a device
-    longest = max(len(window.ids) for window in windows)
+    longest = max(len(window.inputs) for window in windows)
     rows = pack(windows, bucket(longest, 16))
     nats, likeliest = [], []
     with jax.set_mesh(model.mesh), messages.progress("scoring", len(rows)) as advance:

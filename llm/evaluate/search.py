@@ -57,7 +57,8 @@ def search(
     if output is not None and (is_kind(str(output)) or hosts.from_first(local_path(output).exists)):
         raise UserError(f"{output}: the output must be a new .json file")
     original = original_length or unscaled_length(model.config)
-    if length <= original:
+    model.rescaled("none")  # refuses a model that has no RoPE
+    if not 0 < original < length:
         raise UserError(f"the length must be above the original one, {original:,}")
     start, settings_of = _space(model, request.rope, length / original, original)
     tuning, judging = (
@@ -76,7 +77,7 @@ def search(
         nats(best, judging),
         model.rescaled(settings_of(best)),
     )
-    lines = advice.config_lines(tuned.config, length, output or "rope.json")
+    lines = advice.config_lines(tuned.config, output or "rope.json")
     if output is not None and hosts.is_first():
         write_json(local_path(output), lines["settings"])
     return {

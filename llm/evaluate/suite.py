@@ -1,5 +1,6 @@
 """What to measure at which lengths, as trials that any model with the tokenizer can take."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -70,6 +71,12 @@ class Suite(Config):
         names = self.tasks or ([PERPLEXITY] if text else [] if self.qa else ["passkey"])
         names = [n for name in names for n in (tasks.RULER if name == "ruler" else [name])]
         chosen = {name: tasks.TASKS[name] for name in names if name != PERPLEXITY}
+        if self.text and PERPLEXITY not in names:
+            raise UserError(
+                "text is for perplexity, which is not among the tasks; needles take a haystack"
+            )
+        if self.haystack and all(task.filler for task in chosen.values()):
+            raise UserError("a haystack is for tasks in prose, such as needle, and none is chosen")
         for number, file in enumerate(files_at(self.qa) if self.qa else (), 1):
             chosen[f"qa_{number}"] = tasks.questions(file.path)
         prose = (
@@ -98,13 +105,30 @@ class Suite(Config):
         return found
 
 
+def default_lengths(config: ModelConfig, wanted: Sequence[int]) -> list[int]:
+    """Learned positions must leave room for a reply."""
+    if not config.max_length:
+        raise UserError("this model states no trained length; give the lengths")
+    if config.position.type == "learned":
+        return [max(2, min(length, config.max_length - _LONGEST_REPLY)) for length in wanted]
+    return list(wanted)
+
+
 def long_windows(
     files: Sequence[File], tokenizer: Tokenizer, length: int, most: int
 ) -> list[Window]:
     if not files:
         raise UserError("perplexity needs some text; name a file of it")
-    full = (w for w in windows(files, tokenizer, length, length) if len(w.ids) == length)
-    if not (found := list(itertools.islice(full, most))):
+    each = (
+        (w for w in windows([file], tokenizer, length, length) if len(w.ids) == length)
+        for file in files
+    )
+    found, waiting = list[Window](), collections.deque(each)
+    while waiting and len(found) < most:  # the files take turns
+        if window := next(source := waiting.popleft(), None):
+            found.append(window)
+            waiting.append(source)
+    if not found:
         raise UserError(f"{files[0].path}: no document has {length:,} tokens; give a longer text")
     return found
 

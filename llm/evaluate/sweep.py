@@ -1,10 +1,12 @@
 """`llm.sweep`: scalings by lengths by tasks, on one load of the weights."""
 
+import dataclasses
 import itertools
 import json
 import logging
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from llm.cluster import hosts
 from llm.errors import UserError
 from llm.evaluate import advice
 from llm.evaluate.retrieval import Result, headline
-from llm.evaluate.suite import Suite, Trial
-from llm.files import location, make_folder, read_json_object, write_json
+from llm.evaluate.suite import Scoring, Suite, Trial, default_lengths
+from llm.files import location, read_json_object, write_atomically, write_json
 from llm.inference.model import Model
 from llm.model.rescaling import Wish, is_kind, unscaled_length
 from llm.model.weights import flatten
@@ -43,42 +45,45 @@ def sweep(
 
     `Suite` lists the other settings.
     """
-    original = original_length or unscaled_length(model.config)
-    suite = Suite.parse({"lengths": lengths or [original * n for n in (1, 2, 4)], **settings})
-    factors = factors or [max(1, max(suite.lengths) / original)]
+    original, folder = original_length or unscaled_length(model.config), location(output)
+    lengths = lengths or default_lengths(
+        model.config, [original, 2 * original, 4 * original, model.config.max_length]
+    )
+    suite = Suite.parse({"lengths": lengths, **settings})
+    factors = factors or [max(1, max(suite.lengths) / (original or math.inf))]
     variants = _variants(
         model, [ropes] if isinstance(ropes, str) else ropes, factors, original_length
     )
-    trials, folder = suite.trials(model.tokenizer, model.config), location(output)
-    if hosts.from_first(lambda: _is_anothers(folder)):
-        raise UserError(f"{output} holds other files; name a new folder, or that of a sweep")
-    make_folder(folder / _CELLS)
+    trials = suite.trials(model.tokenizer, model.config)
     with jax.set_mesh(model.mesh):
         weights = digests.of_arrays(flatten(model.params))
-    results = []
-    for trial in trials:
+    if problem := hosts.from_first(lambda: _claim(folder, _digest(weights))):
+        raise UserError(f"{output} holds {problem}; name a new folder")
+
+    def results_of(trial: Trial, models: Iterable[Model]) -> Iterator[Result]:
         inputs = trial.inputs()
         given = _digest([trial.name, trial.length, inputs, weights, model.tokenizer.fingerprint])
-        for label, variant in variants.items():
-            state = variant.config.model_dump(), variant.transformer.execution.model_dump()
-            result = _cell(
-                folder / _CELLS / f"{_digest([given, state])}.json", trial, variant, inputs
-            )
+        for each in models:
+            state = each.config.model_dump(), each.transformer.execution.model_dump()
+            yield _cell(folder / _CELLS / f"{_digest([given, state])}.json", trial, each, inputs)
+
+    results, at_ease = [], None
+    for trial in trials:
+        for label, result in zip(variants, results_of(trial, variants.values()), strict=True):
             results.append({"scaling": label} | result)
             log.info(
                 "%d/%d  %s, %s", len(results), len(trials) * len(variants), label, headline(result)
             )
+    if isinstance(first := trials[0], Scoring):
+        known = dataclasses.replace(first, length=min(first.length, original or first.length))
+        (at_ease,) = results_of(known, [model])
+    configs = {label: variant.config for label, variant in variants.items()}
     figures = {
         "model": name,
         **model.in_force,
         "original_length": original,
         "suite": suite.model_dump(mode="json"),
-        **advice.judge(
-            {label: variant.config for label, variant in variants.items()},
-            results,
-            original,
-            folder / "rope.json",
-        ),
+        **advice.judge(configs, results, at_ease, folder),
         "results": results,
     }
     if hosts.is_first():
@@ -105,10 +110,15 @@ def _variants(
     return labelled
 
 
-def _is_anothers(folder: Path) -> bool:
-    if folder.is_file():
-        return True
-    return folder.exists() and any(folder.iterdir()) and not (folder / _CELLS).exists()
+def _claim(folder: Path, weights: str) -> str | None:
+    """What is in the way, if anything."""
+    mark = folder / _CELLS / "weights"
+    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not mark.parent.exists()):
+        return "other files"
+    if mark.exists() and mark.read_text() != weights:
+        return "the sweep of other weights, or of these in another type"
+    write_atomically(mark, weights.encode())
+    return None
 
 
 def _cell(path: Path, trial: Trial, model: Model, inputs: Any) -> Result:

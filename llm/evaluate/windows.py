@@ -16,6 +16,12 @@ class Window(NamedTuple):
     ids: np.ndarray
     context: int
     """How many of the first tokens are only read."""
+    whole: bool = True
+    """If not, the last token is only a target, and does not count in the sequence's length."""
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return self.ids if self.whole else self.ids[:-1]
 
 
 def windows(
@@ -46,25 +52,26 @@ def pack(windows: Iterable[Window], length: int) -> list[list[Window]]:
     rows: list[list[Window]] = []
     room = 0
     for window in windows:
-        if len(window.ids) > room:
+        if len(window.inputs) > room:
             rows.append([])
             room = length
         rows[-1].append(window)
-        room -= len(window.ids)
+        room -= len(window.inputs)
     return rows
 
 
 def batch_of(rows: Sequence[Sequence[Window]], count: int, length: int) -> Batch:
     """Padded to `count` rows."""
-    ids, segments, positions, scored = np.zeros((4, count, length), np.int32)
+    ids, segments, positions, targets, scored = np.zeros((5, count, length), np.int32)
     for number, row in enumerate(rows):
         start = 0
         for segment, window in enumerate(row, 1):
-            place = np.s_[number, start : (start := start + len(window.ids))]
-            ids[place], segments[place], positions[place] = (
-                window.ids,
-                segment,
-                range(len(window.ids)),
+            size, last = len(window.inputs), start + len(window.ids) - 1
+            place, predicting = (
+                np.s_[number, start : start + size],
+                np.s_[number, start + window.context - 1 : last],
             )
-            scored[place] = positions[place] >= window.context
-    return Batch(Tokens(ids, segments, positions), np.roll(ids, -1, 1), np.roll(scored, -1, 1))
+            ids[place], segments[place], positions[place] = window.inputs, segment, range(size)
+            targets[predicting], scored[predicting] = window.ids[window.context :], 1
+            start += size
+    return Batch(Tokens(ids, segments, positions), targets, scored)

@@ -71,19 +71,39 @@ class Reader:
         while behind.any():
             queues = [run[behind[run]] for run in runs]
             most = max(
-                stops[queue[0]] - self._best_prefix(queue[0], run, history, stops)[1]
+                self._left(queue[0], run, history, stops)
                 for queue, run in zip(queues, runs, strict=True)
                 if len(queue)
             )
             chunk = next((n for n in (budget // 16, budget // 4) if most <= 3 * n), budget)
             together = min(budget // chunk, runs.shape[1])
+            groups = [
+                self._alike(queue[: 2 * together], run, history, stops, chunk)[:together]
+                for queue, run in zip(queues, runs, strict=True)
+            ]
             # Only two numbers of rows, since each compiles.
-            each = together if 2 * max(map(len, queues)) > together else 1
+            each = together if 2 * max(map(len, groups)) > together else 1
             chosen = np.full((len(runs), each), -1)
-            for row, queue in zip(chosen, queues, strict=True):
-                row[: len(queue)] = queue[:each]
+            for row, group in zip(chosen, groups, strict=True):
+                row[: len(group)] = group[:each]
             self._read(chosen.ravel(), runs, history, stops, chunk, progress)
             behind[chosen[chosen >= 0]] = False
+
+    def _alike(
+        self, queue: np.ndarray, run: np.ndarray, history: np.ndarray, stops: np.ndarray, chunk: int
+    ) -> list[int]:
+        """The first slot, and those that are short and would not gain by waiting for another."""
+        group = queue[:1].tolist()
+        for slot in queue[1:]:
+            left = self._left(slot, run, history, stops)
+            ahead = np.s_[: stops[slot] - left + chunk]
+            repeats = left >= chunk and (history[group[-1], ahead] == history[slot, ahead]).all()
+            if left <= 3 * chunk and not repeats:
+                group.append(slot)
+        return group
+
+    def _left(self, slot: int, run: np.ndarray, history: np.ndarray, stops: np.ndarray) -> int:
+        return stops[slot] - self._best_prefix(slot, run, history, stops)[1]
 
     def _best_prefix(
         self, slot: int, run: np.ndarray, history: np.ndarray, stops: np.ndarray

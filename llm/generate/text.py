@@ -47,6 +47,8 @@ class Transcript:
         if after.endswith(_BROKEN) and not even_if_broken:
             return
         new = after[len(os.path.commonprefix([before, after])) :]  # noqa: RUF071
+        if after.endswith(_BROKEN) and not after.startswith(before):
+            new = self._decode(self._pending)  # some decoders spoil a whole run of bytes
         self._context = (
             self._pending if self._decode(self._pending) else self._context + self._pending
         )

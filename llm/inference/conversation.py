@@ -1,11 +1,11 @@
 """A chat that reads each token once."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 from llm.data import chat
 from llm.generate.scheduler import Slots
-from llm.inference.generation import Generations
+from llm.inference.generation import Generations, Request
 
 if TYPE_CHECKING:
     from llm.inference.model import Model
@@ -24,13 +24,20 @@ class Conversation:
         chat.render(model.tokenizer, [*self.messages, {"role": "user", "content": "?"}])
         self._model = model
         self._slots: Slots | None = None
-        self._options = options | {"max_new_tokens": options.get("max_new_tokens") or 512}
+        self._options = dict(Request.over_defaults(model.tokenizer, options, max_new_tokens=512))
+        self._reply: Generator[str] | None = None
 
     def send(self, text: str) -> str:
         return "".join(self.stream(text))
 
-    def stream(self, text: str) -> Iterator[str]:
+    def stream(self, text: str) -> Generator[str]:
         """The reply as it comes. If it is broken off, the part so far stands."""
+        if self._reply:
+            self._reply.close()
+        self._reply = self._turn(text)
+        return self._reply
+
+    def _turn(self, text: str) -> Generator[str]:
         question = {"role": "user", "content": text}
         slots = self._slots if self._model.config.type == "decoder" else None
         job = self._model.start([[*self.messages, question]], self._options, slots=slots)

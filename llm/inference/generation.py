@@ -45,12 +45,19 @@ class Request(Sampling):
         return [stop] if isinstance(stop, str | int) else stop
 
     @classmethod
-    def over_defaults(cls, tokenizer: Tokenizer, options: Mapping[str, Any]) -> Self:
+    def over_defaults(
+        cls, tokenizer: Tokenizer, options: Mapping[str, Any], **fallbacks: Any
+    ) -> Self:
         """An option that is left out, or None, is as the checkpoint states it, if it does."""
-        stated = tokenizer.settings("generation_config.json")
-        defaults = {
-            k: stated[k] for k in [*Sampling.model_fields, "max_new_tokens"] if stated.get(k)
+        stated, names = (
+            tokenizer.settings("generation_config.json"),
+            [*Sampling.model_fields, "max_new_tokens"],
+        )
+        defaults = fallbacks | {
+            name: stated[name] for name in names if stated.get(name) is not None
         }
+        if defaults.get("top_k") in (0, -1):  # other libraries' ways to say "all"
+            del defaults["top_k"]
         if stated.get("do_sample") is False:
             defaults["temperature"] = 0
         given = {name: value for name, value in options.items() if value is not None}
@@ -115,10 +122,8 @@ class Job:
         queue = [Prompt(ids, *seed) for ids, seed in zip(prompts, seeds, strict=True)]  # type: ignore[arg-type]
         continued, longest = model.config.type == "decoder", max(map(len, prompts), default=0)
         programs = _programs(model, request.draft)
-        for program in programs:  # the last token is never read
-            program.model.config.check_length(
-                longest + limit - 1 if continued else max(longest, limit)
-            )
+        for program in programs:
+            program.model.config.check_length(longest + limit if continued else max(longest, limit))
         stop_ids, self._strings = _stops(model, request.stop)
         allowed, stops = np.zeros((2, model.known_ids[-1] + 1), bool)
         allowed[model.known_ids], stops[[n for n in stop_ids if n < len(stops)]] = True, True
@@ -185,8 +190,9 @@ def _programs(model: "Model", draft: Any) -> list[Program]:
 
 
 def _stops(model: "Model", stop: Sequence[int | str]) -> tuple[set[int], list[str]]:
-    """A string that spells a token is that token too, since special tokens have no text."""
+    """A string may also name a special token, which has no text."""
     if "" in (strings := [each for each in stop if isinstance(each, str)]):
         raise UserError("a stop string is empty")
-    named = (model.tokenizer.id_of(each) if isinstance(each, str) else each for each in stop)
-    return {*model.tokenizer.stop_ids, *model.checked([n for n in named if n is not None])}, strings
+    tokenizer, ids = model.tokenizer, [each for each in stop if not isinstance(each, str)]
+    ids += [n for n in map(tokenizer.id_of, strings) if n is not None and not tokenizer.decode([n])]
+    return {*tokenizer.stop_ids, *model.checked(ids)}, strings

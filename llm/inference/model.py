@@ -176,7 +176,8 @@ class Model:
         return ids
 
     def checked(self, ids: Sequence[int]) -> list[int]:
-        array, size = np.asarray(ids), self.config.vocab_size
+        nested = isinstance(ids, list) and any(isinstance(each, list) for each in ids)
+        array, size = np.asarray(None if nested else ids), self.config.vocab_size
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise UserError(f"expected a list of token ids, not {ids!r:.60}")
         if len(wrong := array[(array < 0) | (array >= size)]):

@@ -8,7 +8,7 @@ import pydantic
 from llm.config import Config, Count
 from llm.errors import UserError
 from llm.model.config import ModelConfig
-from llm.ops.rope import LongRope, Rope
+from llm.ops.rope import Llama3, LongRope, Rope, Yarn
 
 type Wish = str | Mapping[str, Any] | Rescaling
 """A kind of scaling, its settings, or a file of them."""
@@ -50,6 +50,9 @@ class Rescaling(Config):
                     "`ropewalk eval search` finds some"
                 )
             scaling |= {"short_factor": own.short_factor, "long_factor": own.long_factor}
+            scaling["attention_factor"] = (
+                own.attention_factor if own.factor == self.factor else None
+            )
         scaling |= self.model_dump(exclude_none=True) | {"type": self.type.replace("pi", "linear")}
         return model.replace(position={"theta": rope.theta, "scaling": scaling})
 
@@ -61,6 +64,14 @@ def is_kind(rope: Wish) -> bool:
 def unscaled_length(model: ModelConfig) -> int:
     scaling = model.position.scaling if isinstance(model.position, Rope) else None
     return (scaling and scaling.original_length) or model.max_length
+
+
+def as_published(model: ModelConfig) -> ModelConfig:
+    """With the length that its scaling reaches, from which some libraries work out the factor."""
+    scaling = model.position.scaling if isinstance(model.position, Rope) else None
+    if not isinstance(scaling, Yarn | Llama3 | LongRope):
+        return model
+    return model.replace(max_length=round(scaling.factor * scaling.original_length))
 
 
 def rescaled(

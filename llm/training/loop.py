@@ -20,6 +20,7 @@ from llm.checkpoint.series import survey
 from llm.cluster import hosts
 from llm.data.batches import prefetched
 from llm.errors import Damaged, Diverged, Interrupted, UserError
+from llm.evaluate.suite import Trial
 from llm.files import location
 from llm.model.cost import parameter_count, training_flops
 from llm.training import evaluation, execution, resume, run_folder, signals
@@ -131,6 +132,11 @@ class _Loop:
         done, last = job.steps_done, config.train.steps
         if done:
             log.info("resuming after step %d", done)
+        # What does not fit should fail now, and not with steps unsaved.
+        for name, value in self._evaluate(
+            [t for t in job.trials if t.length == job.trials[-1].length][:2]
+        ).items():
+            log.info("step %d  %s %.4f", done, name, value)
         steps = grain.MapDataset.range(done + 1, last + 1)
         batches = prefetched(steps.map(lambda step: job.batches[config.train.batch_of(step) - 1]))
         with contextlib.closing(Display(done, last)) as display, contextlib.ExitStack() as trace:
@@ -170,8 +176,8 @@ class _Loop:
                     trace.close()
                 if self.validate and validating:
                     row |= self.validate(self.state.params)
-                if evaluating:
-                    row |= self._evaluate()
+                if evaluating and (step == last or not stopping):
+                    row |= self._evaluate(job.trials)
                 report(row)
                 if saving:
                     with hosts.watched(f"saving step {step}", hosts.SLOW):
@@ -211,10 +217,13 @@ class _Loop:
 
         return read
 
-    def _evaluate(self) -> Row:
-        job = self.job
-        model = evaluation.for_inference(job.plan.trainer.model, self.state.params, job.tokenizer)
-        return evaluation.evaluate(job.trials, model)
+    def _evaluate(self, trials: list[Trial]) -> Row:
+        if not trials:
+            return {}
+        model, tokenizer = self.job.plan.trainer.model, self.job.tokenizer
+        return evaluation.evaluate(
+            trials, evaluation.for_inference(model, self.state.params, tokenizer)
+        )
 
     def _save(self, step: int, folder: RunFolder) -> None:
         if not _is_finite(self.state):  # the loss was taken before the update

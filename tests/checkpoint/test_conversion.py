@@ -179,7 +179,7 @@ def test_fine_tuning_starts_from_the_imported_weights_on_any_mesh(run_file, tmp_
 def test_a_model_without_a_tokenizer_takes_ids(tmp_path):
     ids, _, expected = reference_inputs("llama")
     ours = llm.convert(REFERENCES / "llama", tmp_path / "ours")
-    model = llm.load(llm.convert(ours, tmp_path / "hf", to="hf"))
+    model = llm.load(llm.convert(ours, tmp_path / "hf", to="hf"), "float32")
     np.testing.assert_allclose(logits_of_row(model, ids), expected, atol=1e-4)
     assert model.generate([ids], max_new_tokens=1, temperature=0)[0].token_ids == [
         expected[-1].argmax()

@@ -18,7 +18,15 @@ from llm.model.config import ModelConfig
 from llm.model.rescaling import rescaled
 from tests import reference
 from tests.cli.test_main import figures, run
-from tests.support import column, number_tokenizer, reference_folder, tiny_model, train, write_jsonl
+from tests.support import (
+    byte_tokenizer,
+    column,
+    number_tokenizer,
+    reference_folder,
+    tiny_model,
+    train,
+    write_jsonl,
+)
 
 IDS = np.random.default_rng(0).integers(3, 40, 70).tolist()
 
@@ -45,7 +53,7 @@ def test_windows_of_each_document_equal_the_reference(model, text, tmp_path):
     nats = [reference.nats(model.config, model.params, ids[:-1], ids[1:]) for ids in parts]
     assert (result["tokens"], result["windows"]) == (31 + 31 + 5 + 4 + 2, 5)
     assert result["loss"] == pytest.approx(np.hstack(nats).mean(), rel=1e-5)
-    size = sum(len(spelt(ids[1:])) for ids in parts)
+    size = sum(len(" " + spelt(ids[1:])) for ids in parts)
     assert result["bits_per_byte"] == pytest.approx(
         np.hstack(nats).sum() / math.log(2) / size, rel=1e-5
     )
@@ -55,6 +63,14 @@ def test_windows_of_each_document_equal_the_reference(model, text, tmp_path):
     assert llm.perplexity(model, text, 32, max_windows=1)["loss"] == pytest.approx(
         nats[0].mean(), rel=1e-5
     )
+
+
+def test_bytes_are_counted_once_though_windows_split_characters(tmp_path):
+    (text := tmp_path / "a.txt").write_text("a" + "밧줄" * 10)
+    result = llm.perplexity(
+        Model(*tiny_model(vocab_size=256), byte_tokenizer()), text, 16, stride=1
+    )
+    assert result["bits_per_byte"] == pytest.approx(result["loss"] / math.log(2))
 
 
 def test_strided_windows_are_weighted_by_their_new_tokens(model, text, monkeypatch):

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shlex
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -67,8 +68,8 @@ def test_a_sweep_equals_single_runs_compiles_once_and_resumes(model, texts, tmp_
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
 
     other = Model(model.transformer, jax.tree.map(lambda x: x * 1.1, model.params), model.tokenizer)
-    again = llm.sweep(other, tmp_path / "out", ropes=["none"], **options)
-    assert again["results"][0]["loss"] != found["results"][0]["loss"]
+    with pytest.raises(llm.UserError, match="the sweep of other weights"):
+        llm.sweep(other, tmp_path / "out", **options)
 
 
 def test_a_sweep_leaves_anothers_folder_alone(model, texts, tmp_path):
@@ -76,33 +77,49 @@ def test_a_sweep_leaves_anothers_folder_alone(model, texts, tmp_path):
         llm.sweep(model, tmp_path, text=texts[0])
 
 
-def test_retrieval_outranks_loss_only_where_it_clearly_differs():
-    def best(score):
-        rows = [("a", 3.0, score), ("b", 3.1, 1.0)]
-        results = [
-            {"scaling": name, "length": 64, **figure}
-            for name, loss, score in rows
-            for figure in ({"loss": loss, "by_eighth": [loss]}, {"score": score, "samples": 20})
-        ]
-        configs = dict.fromkeys("ab", ModelConfig())
-        return advice.judge(configs, results, 64, "rope.json")["recommendation"]["scaling"]
-
-    assert (best(0.95), best(0.5)) == ("a", "b")
-
-
-def test_a_scaling_holds_up_as_far_as_its_loss_stays_near_the_best_short_one():
-    losses = {"none": [3.0, 3.5, 7.0], "linear": [4.0, 3.9, 3.9], "yarn": [3.05, 3.0, 3.3]}
+def advised(**scalings):
+    """Each has a loss and a score at 64, 128 and so on. The checkpoint's own loss is 3."""
     results = [
-        {"scaling": name, "length": 64 << n, "loss": (3 + row[n]) / 2, "by_eighth": [3, row[n]]}
-        for name, row in losses.items()
-        for n in range(3)
+        {"scaling": name, "length": 64 << n, **figure}
+        for name, cells in scalings.items()
+        for n, (loss, score) in enumerate(cells)
+        for figure in [{"loss": loss, "by_eighth": [3, loss]}] * (loss is not None)
+        + [{"score": score, "samples": 20}] * (score is not None)
     ]
+    configs, at_ease = dict.fromkeys(scalings, ModelConfig()), {"by_eighth": [3, 3]}
+    found = advice.judge(configs, results, at_ease if "loss" in results[0] else None, Path())
+    return found["recommendation"], [row["usable_length"] for row in found["scalings"]]
 
-    def reach(original):
-        found = advice.judge(dict.fromkeys(losses, ModelConfig()), results, original, "rope.json")
-        return [row["usable_length"] for row in found["scalings"]]
 
-    assert (reach(64), reach(32)) == ([64, None, 128], [None] * 3)
+@pytest.mark.parametrize(
+    ("a", "b", "winner"),
+    [
+        ((3.0, 0.95), (3.1, 1.0), "a"),
+        ((3.0, 0.85), (3.1, 1.0), "b"),
+        ((4.0, 0.1), (4.1, 0.7), "b"),
+        ((np.nan, None), (5.0, None), "b"),
+        ((None, 0.0), (None, 0.0), None),
+    ],
+)
+def test_the_recommendation(a, b, winner):
+    assert advised(a=[a], b=[b])[0]["scaling"] == winner
+
+
+def test_a_scaling_holds_up_as_far_as_its_loss_stays_near_the_checkpoints_own():
+    losses = {"none": [3.0, 3.5, 7.0], "linear": [4.0, 3.9, 3.9], "yarn": [3.3, 3.0, 3.1]}
+    best, reach = advised(**{name: [(loss, None) for loss in row] for name, row in losses.items()})
+    assert reach == [64, None, 256]
+    assert "falls short at 64" in best["reason"]
+
+
+def test_a_model_with_no_rope_and_no_stated_length(texts, tmp_path):
+    model = llm.load(reference_folder("bloom", tmp_path))
+    found = llm.sweep(model, tmp_path / "out", text=texts, lengths=[16, 32])
+    assert (found["recommendation"]["scaling"], found["results"][1]["windows"]) == ("alibi", 4)
+    with pytest.raises(llm.UserError, match="states no trained length"):
+        llm.retrieval(model, "passkey")
+    with pytest.raises(llm.UserError, match="no RoPE"):
+        llm.search(model, *texts, 64)
 
 
 @pytest.mark.parametrize("rope", ["yarn", "longrope"])
@@ -125,7 +142,9 @@ def test_the_lines_of_a_search_give_its_held_out_loss(texts, tmp_path, capsys, r
             "llama", tmp_path / "edited", rope_parameters=None, **json.loads(found["config_json"])
         )
     )
-    for model in (from_run_file, edited):
+    exported = llm.convert(folder, tmp_path / "out", "hf", rope=str(file))
+    assert llm.load(exported).config.max_length == round(32 * found["settings"]["factor"])
+    for model in (from_run_file, edited, llm.load(exported)):
         assert llm.perplexity(model, texts[1], 128, max_windows=2)["loss"] == expected
 
 

@@ -1,14 +1,17 @@
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llm.data import chat
+from llm.data.tokenizer import JsonTokenizer
 from llm.errors import UserError
 from llm.generate.text import Transcript
+from llm.inference.generation import _stops
 from llm.inference.model import Model
-from tests.support import byte_tokenizer, chat_tokenizer, tiny_model
+from tests.support import byte_tokenizer, chat_tokenizer, number_tokenizer, tiny_model
 
 USER = [{"role": "user", "content": "w20 w21"}]
 
@@ -26,6 +29,27 @@ def test_streamed_text_has_whole_characters_and_nothing_of_the_stop_string(text,
         transcript.add(ids[n : n + step], n + step >= len(ids)) for n in range(0, len(ids), step)
     ]
     assert "".join(pieces) == transcript.text == text.partition(stop)[0]
+
+
+def test_a_stop_string_is_not_taken_for_the_vocabularys_spelling_of_a_byte():
+    model = Model(*tiny_model(vocab_size=256), byte_tokenizer())
+    assert _stops(model, ["»", "a"]) == (set(), ["»", "a"])
+    assert _stops(Model(*tiny_model(), number_tokenizer()), ["</s>", 7])[0] == {2, 7}
+
+
+def test_a_character_that_the_limit_cuts_spoils_no_other():
+    model = tokenizers.Tokenizer(
+        tokenizers.models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True)
+    )
+    model.decoder = tokenizers.decoders.ByteFallback()
+    transcript = Transcript(JsonTokenizer(model.to_str().encode()), list("한".encode()), (), ())
+    assert transcript.add(list("글자".encode())[:4], True) == "글\ufffd"
+
+
+def test_a_template_is_told_that_there_are_no_tools():
+    tokenizer = chat_tokenizer()
+    tokenizer.companions["chat_template.jinja"] = b"{{ tools is none }}"
+    assert chat.render(tokenizer, USER) == "True"
 
 
 def test_a_template_that_writes_the_start_token_gets_no_second():
@@ -60,7 +84,7 @@ def test_a_reply_that_is_broken_off_stands():
     conversation = model.chat("w30", temperature=0, max_new_tokens=9)
     stream = conversation.stream("w20")
     first = next(stream)
-    stream.close()
+    conversation.stream("never started")
     assert [each["content"] for each in conversation.messages] == ["w30", "w20", first]
     asked = [*conversation.messages, {"role": "user", "content": "w21"}]
     assert (

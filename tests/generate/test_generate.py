@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from llm.errors import UserError
+from llm.generate import decode
 from llm.generate.sampling import Sampling
 from llm.generate.scheduler import Prompt, Scheduler, Slots
 from llm.inference.model import Model
@@ -77,6 +78,19 @@ def test_a_shared_prefix_is_read_once(model):
     assert results == [model.generate([each], **options)[0] for each in prompts]
 
 
+def test_short_prompts_share_too_and_wait_for_no_long_one(model, monkeypatch):
+    assert model.generate([[7] * 91] * 16, max_new_tokens=1).usage.prefill_tokens == 90
+    computed, prefill = [], decode.prefill
+
+    def counted(chunk, program, cache, history, stops, steps):
+        computed.append(chunk * len(history) * steps)
+        return prefill(chunk, program, cache, history, stops, steps)
+
+    monkeypatch.setattr(decode, "prefill", counted)
+    model.generate([[n] * 8 for n in range(3, 18)] + [[40] * 400], max_new_tokens=1)
+    assert sum(computed) == 2 * 512
+
+
 def test_prefixes_are_not_shared_between_different_frequencies():
     scaling = {"type": "dynamic", "factor": 4, "original_length": 8}
     model = Model(*tiny_model(position={"scaling": scaling}), number_tokenizer())
@@ -113,10 +127,11 @@ def test_the_repetition_penalty_counts_the_prompt_and_the_new_tokens(model):
         assert len(result.token_ids) == 8 or result.token_ids[-1] == 2
 
 
-def test_the_checkpoints_defaults_apply_unless_overridden(model):
+@pytest.mark.parametrize("greedily", [{"do_sample": False}, {"temperature": 0.0}])
+def test_the_checkpoints_defaults_apply_unless_overridden(model, greedily):
     greedy = model.generate(PROMPTS, max_new_tokens=6, temperature=0)
     end = greedy[0].token_ids[3]
-    stated = {"do_sample": False, "max_new_tokens": 6, "top_k": 0, "eos_token_id": [2, end]}
+    stated = {**greedily, "max_new_tokens": 6, "top_k": -1, "eos_token_id": [2, end]}
     model.tokenizer.companions["generation_config.json"] = json.dumps(stated).encode()
     ids = greedy[0].token_ids
     assert model.generate(PROMPTS)[0].token_ids == ids[: ids.index(end) + 1]
@@ -180,6 +195,7 @@ def test_top_k_and_top_p_keep_the_smallest_set_that_suffices(seed, top_k, top_p)
         ([""], {}, "empty"),
         ([[50]], {}, "outside the model's vocabulary"),
         ([[1.5]], {}, "list of token ids"),
+        ([[[1, 2], [3]]], {}, "list of token ids"),
         (["w3"], {"temperature": -1}, "temperature"),
         (["w3"], {"max_new_tokens": 0}, "max_new_tokens"),
         (["w3"], {"max_new_tokens": 2**30}, "lower max_new_tokens"),
