@@ -26,7 +26,17 @@ from llm.evaluate.suite import Suite
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-GROUPS = ("start", "decode", "prefill", "score", "needles", "experts", "speculation", "perplexity")
+GROUPS = (
+    "start",
+    "decode",
+    "prefill",
+    "score",
+    "score-long",
+    "needles",
+    "experts",
+    "speculation",
+    "perplexity",
+)
 
 
 class Race(NamedTuple):
@@ -69,9 +79,9 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
             yield Race(
                 f"prefill {length}", request, plain | (peers if length == 512 else llama("BF16"))
             )
-    elif group == "score":
-        for length in (4096, 16384):
-            yield Race(f"score {length}", {"work": "score", "prompts": cut(1, length)}, plain)
+    elif group in ("score", "score-long"):
+        length = 4096 if group == "score" else 16384
+        yield Race(f"score {length}", {"work": "score", "prompts": cut(1, length)}, plain)
     elif group == "needles":
         suite = Suite(tasks="needle", lengths=2048, samples=1)
         prompts = [ids for ids, _ in suite.trials(tokenizer, architecture(model))[0].inputs()]
@@ -100,7 +110,8 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
 def run(race: Race, workers: dict[str, Worker], rounds: int) -> None:
     answers: dict[str, list[dict]] = {label: [] for label in workers}
     for label, worker in workers.items():
-        if race.timed and race.contenders[label][0] == "ropewalk":
+        # The time of scoring leaves out compilation.
+        if race.request["work"] != "score" and race.contenders[label][0] == "ropewalk":
             worker.ask(race.request)  # compiles
     for _ in range(rounds if race.timed else 1):
         for label, worker in workers.items():

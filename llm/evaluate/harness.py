@@ -104,7 +104,8 @@ class RopewalkLM(TemplateLM):
             alike[json.dumps(request.args[1], sort_keys=True)].append(number)
         for settings, numbers in alike.items():
             options = dict(normalize_gen_kwargs(json.loads(settings)))
-            limit, stop, _ = map(options.pop, ("max_gen_toks", "until", "do_sample"))
+            limit, stop, sampled = map(options.pop, ("max_gen_toks", "until", "do_sample"))
+            options |= {} if sampled else {"temperature": 0}
             if limit >= self.max_length:
                 raise UserError(f"{limit} new tokens leave no room in max_length={self.max_length}")
             prompts = [

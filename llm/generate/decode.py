@@ -148,24 +148,29 @@ def _draft(
 ) -> tuple[Array, Float[Array, "B R V"] | None, Cache]:
     """The history with the draft's tokens, and the log-probabilities that it drew them from."""
 
-    def guess(carry: tuple[Array, Cache], places: Array) -> tuple[tuple[Array, Cache], Any]:
-        history, cache = carry
-        live = places < rows.ends[:, None]
-        # After a step that kept all its guesses, the draft is two tokens behind.
-        tokens = _window(history, cache.lengths, jnp.where(live, places, 0)[:, 0], 2)
-        last = jnp.maximum(tokens.segments.sum(-1, keepdims=True) - 1, 0)
-        logits, cache = draft.model.extend(draft.params, tokens, cache, picks=last)
-        scores = rules.sampler.log_probabilities(
-            *_candidates(rules, gathered(logits), history, places)
-        )
-        if rules.sampler.temperature is None:
-            return (_write(history, places, likeliest(scores), live[:, 0]), cache), None
-        ids = speculation.draw(_keys(rows, places), scores, speculation.GUESS)
-        return (_write(history, places, ids, live[:, 0]), cache), scores[:, 0]
+    def guess(step: Array, carry: tuple) -> tuple:
+        history, cache, kept = carry
+        places = rows.lengths[:, None] + step
+        live = (places[:, 0] < rows.ends) & (rows.lengths < rows.ends)
+        tokens = _window(history, cache.lengths, jnp.where(live, places[:, 0], 0), 1)
+        logits, cache = draft.model.extend(draft.params, tokens, cache)
+        allowed, seen = _candidates(rules, gathered(logits), history, places)
+        if kept is None:
+            ids = likeliest(rules.sampler.penalised(allowed, seen))
+        else:
+            scores = rules.sampler.log_probabilities(allowed, seen)
+            ids = speculation.draw(_keys(rows, places), scores, speculation.GUESS)
+            kept = kept.at[:, step].set(scores[:, 0])
+        return _write(history, places, ids, live & (step >= 0)), cache, kept
 
-    places = rows.lengths[:, None] + jnp.arange(guesses)[:, None, None]
-    (history, cache), scores = jax.lax.scan(guess, (rows.history, cache), places)
-    return history, None if scores is None else scores.swapaxes(0, 1), cache
+    shape = len(rows.lengths), guesses, len(rules.allowed)
+    kept = None if rules.sampler.temperature is None else jnp.zeros(shape)
+    # After a step that kept all its guesses, the draft has one more token to read.
+    behind = ((rows.lengths < rows.ends) & (cache.lengths < rows.lengths - 1)).any()
+    history, cache, kept = jax.lax.fori_loop(
+        -behind.astype(int), guesses, guess, (rows.history, cache, kept)
+    )
+    return history, kept, cache
 
 
 def _candidates(rules: Rules, logits: Array, history: Array, places: Array) -> tuple[Array, Any]:

@@ -117,8 +117,8 @@ class Scheduler:
         starts, lengths, ends = np.zeros((3, slots.count), np.int32)
         seeds = np.zeros((slots.count, 2), np.int32)
         self._rows = Rows(history, history.astype(np.float32), starts, lengths, ends, seeds)
-        draft = self._draft.program.model.config if self._draft else None
-        self._pacer = Pacer(self._config, draft, guesses)
+        draft = self._draft.program if self._draft else None
+        self._pacer = Pacer(self._target.program, draft, guesses)
         self._compiled: set[int] = set()
         caches = jax.tree.leaves([reader.cache for reader in slots.readers])
         self.usage = Usage(cache_bytes=sum(x.nbytes for x in caches))

@@ -5,8 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from llm import hardware
-from llm.model.config import ModelConfig
 from llm.model.cost import active_parameter_count, parameter_count
+from llm.model.transformer import Program
+from llm.ops import matvec
+from llm.ops.quantized import Quantized
 
 TOKEN, GUESS, VERDICT = range(3)
 """The independent draws that are made for one place."""
@@ -84,7 +86,7 @@ class Pacer:
     STEPS = 3
     """In one stretch of speculation."""
 
-    def __init__(self, model: ModelConfig, draft: ModelConfig | None, guesses: int) -> None:
+    def __init__(self, model: Program, draft: Program | None, guesses: int) -> None:
         self._model, self._draft, self._guesses = model, draft, guesses
         self.pause = 0
         """The plain steps to take next."""
@@ -93,7 +95,7 @@ class Pacer:
     def record(self, rows: int, gain: float) -> None:
         """`gain` is the mean number of tokens that a row got from a step."""
         cost = _step_cost(self._model, rows * (self._guesses + 1))
-        cost += self._guesses * _step_cost(self._draft, 2 * rows) if self._draft else 0
+        cost += self._guesses * _step_cost(self._draft, rows) if self._draft else 0
         profit = self.STEPS * (gain - cost / _step_cost(self._model, rows))
         self._credit = min(self._credit, 2 * self.STEPS) + profit
         if self._credit < 0:
@@ -103,9 +105,14 @@ class Pacer:
             self._patience = 8
 
 
-def _step_cost(model: ModelConfig, tokens: int) -> float:
-    """In weights read. So many tokens' arithmetic takes as long as reading the weights once."""
-    balance = 24 if hardware.on_cpu() else 250
+def _step_cost(program: Program, tokens: int) -> float:
+    """In the time that reading one 16-bit weight takes."""
+    model, packed = program.model.config, isinstance(program.params["embedding"], Quantized)
     total, active = parameter_count(model), active_parameter_count(model)
     missed = 1 - model.experts.active / model.experts.count if model.experts else 0
-    return total - (total - active) * missed ** (tokens - 1) + active * tokens / balance
+    read = total - (total - active) * missed ** (tokens - 1)
+    if not hardware.on_cpu():
+        return read + active * tokens / 250
+    if tokens <= (matvec.MOST_ROWS if packed else 1):
+        return tokens * active * (0.7 if packed else 1)
+    return read * (2.6 if packed else 1.8) + active * tokens / 40  # products repack their weights

@@ -103,7 +103,7 @@ def quantize(matrix: Float[Array, "inputs outputs"], bits: int) -> tuple[Array, 
 
 def _searched(groups: Array, first: Array, rounded: Any) -> Array:
     """Of several roundings, each with its least-squares scale, the one with the least error."""
-    importance = groups**2 + (groups**2).mean(1, keepdims=True)
+    importance = abs(groups) + jnp.sqrt((groups**2).mean(1, keepdims=True))
 
     def attempt(best: tuple[Array, Array], stretch: Array) -> tuple[tuple[Array, Array], None]:
         integers = rounded(first * stretch)
