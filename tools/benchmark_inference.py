@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 from benchmark_train import KEEP_MEMORY, WORKERS, Worker
 
 from llm.checkpoint.sources import architecture
-from llm.data import chat
 from llm.data.tokenizer import load_tokenizer
 from llm.evaluate.suite import Suite
 
@@ -92,13 +91,11 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
         request = {"work": "decode", "prompts": cut(1, 16), "tokens": 24}
         yield Race("decode, experts", request, plain | {"ropewalk int8": small["ropewalk int8"]})
     elif group == "speculation":
-        model = f"{SMALL}-Instruct"
         passage = tokenizer.decode(ids[2000:2200])
-        asked = [{"role": "user", "content": f"Copy this text exactly.\n\n{passage}"}]
-        copying = tokenizer.encode_marked(chat.render(load_tokenizer(model), asked) + passage[:40])
+        copying = tokenizer.encode(f"Original:\n{passage}\n\nExact copy:\n{passage[:40]}")
         request = {"work": "decode", "prompts": [copying], "tokens": 160}
         yield Race("copying", request, {"n-grams": ours(draft="ngram"), "plain": ours()})
-        useless = {"useless draft": ours(draft=SMALL, scrambled=True), "plain": ours()}
+        useless = {"useless draft": ours(draft=model, scrambled=True), "plain": ours()}
         yield Race("a draft that is always wrong", request, useless)
     elif group == "perplexity":
         contenders = {"ropewalk": ours()} | small | llama("BF16") | llama("Q8_0") | llama("Q4_0")

@@ -141,7 +141,7 @@ class Scheduler:
         self.usage.prefill_tokens += self._target.tokens - tokens
         self.usage.prefill_seconds += self._target.seconds - seconds
         if self._guesses and self._pacer.pause <= 0:
-            tally = self._decode(self._guesses, Pacer.STEPS, running)
+            tally = self._decode(self._guesses, self._pacer.steps, running)
             self._pacer.record(self._slots.count, (self._rows.lengths - before).sum() / tally.turns)
         else:
             self._decode(0, min(steps, self._pacer.pause or steps), running)
@@ -179,7 +179,10 @@ class Scheduler:
         if draft:
             seconds = draft.seconds
             draft.catch_up(rows.history, rows.lengths - 1, running, slack=1)
-            self.usage.decode_seconds += draft.seconds - seconds
+            if (rows.lengths == rows.starts)[running].all():
+                self.usage.prefill_seconds += draft.seconds - seconds
+            else:
+                self.usage.decode_seconds += draft.seconds - seconds
 
         def run(steps: int) -> Tally:
             state = State(replicated(rows), self._target.cache, draft.cache if draft else None)

@@ -83,26 +83,31 @@ class Pacer:
     It counts and does not time, so that a seed always gives the same text, in every process.
     """
 
-    STEPS = 3
-    """In one stretch of speculation."""
+    _TRIAL, _TRUST = 2.5, 8
+    """The plain steps' time that it may waste at first, and after it has done well."""
 
     def __init__(self, model: Program, draft: Program | None, guesses: int) -> None:
         self._model, self._draft, self._guesses = model, draft, guesses
         self.pause = 0
         """The plain steps to take next."""
-        self._credit, self._patience = 0.0, 8
+        self._credit, self._patience = self._TRIAL, 12
+
+    @property
+    def steps(self) -> int:
+        """In the next stretch of speculation."""
+        return 3 if self._credit >= self._TRUST else 1
 
     def record(self, rows: int, gain: float) -> None:
         """`gain` is the mean number of tokens that a row got from a step."""
-        cost = _step_cost(self._model, rows * (self._guesses + 1))
+        plain, cost = (_step_cost(self._model, rows * n) for n in (1, self._guesses + 1))
         cost += self._guesses * _step_cost(self._draft, rows) if self._draft else 0
-        profit = self.STEPS * (gain - cost / _step_cost(self._model, rows))
-        self._credit = min(self._credit, 2 * self.STEPS) + profit
-        if self._credit < 0:
-            self.pause = round(-self._credit * self._patience)
-            self._credit, self._patience = 0, min(2 * self._patience, 32)
-        else:
-            self._patience = 8
+        self._credit = min(self._credit + self.steps * (gain - cost / plain), self._TRUST)
+        if self._credit == self._TRUST:
+            self._patience = 6
+        elif self._credit < 0:
+            catching_up = _step_cost(self._draft, 64 * rows) / plain if self._draft else 0
+            self.pause = round((self._TRIAL - self._credit + catching_up) * self._patience)
+            self._credit, self._patience = self._TRIAL, min(2 * self._patience, 24)
 
 
 def _step_cost(program: Program, tokens: int) -> float:

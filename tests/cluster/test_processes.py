@@ -149,8 +149,39 @@ def test_launch_listens_on_loopback_restarts_and_saves_on_sigterm(run_file, tmp_
 
 def test_generation_over_two_processes(run_file, tmp_path):
     train(run_file)
-    options = "--prompt=The cat", "--max-new-tokens=6", "--json"
+    options = "--prompt=The cat", "--max-new-tokens=6", "--dtype=float32", "--json"
     outputs, _ = finish(2, "generate", tmp_path / "run", *options)
     report = json.loads(outputs[0])
-    (alone,) = llm.load(tmp_path / "run").generate("The cat", max_new_tokens=6, seed=report["seed"])
+    (alone,) = llm.load(tmp_path / "run", "float32").generate(
+        "The cat", max_new_tokens=6, seed=report["seed"]
+    )
     assert report["outputs"][0]["token_ids"] == alone.token_ids
+
+
+def test_a_sweep_over_two_processes(run_file, tmp_path):
+    train(run_file)
+    (text := tmp_path / "long.txt").write_text("The cat sees the moon. " * 200)
+    options = {
+        "tasks": "perplexity,passkey",
+        "text": text,
+        "length": 256,
+        "rope": "yarn",
+        "samples": 1,
+    }
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    outputs, _ = finish(
+        2,
+        "eval",
+        "sweep",
+        tmp_path / "run",
+        *arguments,
+        f"--output={tmp_path}/out",
+        "--dtype=float32",
+        "--json",
+    )
+    scored, retrieved = json.loads(outputs[0])["results"]
+    model = llm.load(tmp_path / "run", "float32", rope="yarn", factor=16)
+    alone = llm.retrieval(model, ["perplexity", "passkey"], 256, text=text, samples=1)["results"]
+    assert scored["loss"] == pytest.approx(alone[0]["loss"], rel=1e-5)
+    assert retrieved["worst"] == alone[1]["worst"]
+    assert (tmp_path / "out/report.html").exists()

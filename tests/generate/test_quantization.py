@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -93,6 +95,13 @@ def test_a_quantized_model_computes_with_exactly_its_rounded_weights(
         np.testing.assert_allclose(
             results[0].log_probabilities, expected[0].log_probabilities, atol=1e-4
         )
+
+
+def test_a_released_quantized_checkpoint_still_opens():
+    """The stored files are never rewritten."""
+    folder = Path(__file__).parents[1] / "checkpoint/format_2"
+    logits = llm.load(folder / "quantized", "float32").logits([[5, 6, 7]])[0, -1, :4]
+    assert logits.tolist() == pytest.approx([0.39991, -0.488735, 0.397719, 0.384757], abs=1e-5)
 
 
 def test_a_saved_model_equals_one_quantized_at_load_time(tmp_path, capsys):

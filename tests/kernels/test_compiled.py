@@ -12,6 +12,7 @@ import llm
 from llm.generate import decode
 from llm.generate.sampling import Sampling
 from llm.model.config import Execution
+from llm.model.quantization import quantized_layout
 from llm.model.transformer import Program, Transformer, layout_of
 from llm.ops import grouped
 from llm.ops.attention import attention
@@ -144,6 +145,34 @@ def test_no_array_of_attention_grows_with_the_square():
         assert shapes(131072) <= 2 * shapes(65536)  # of flags, which tell blocks or tokens apart
 
 
+def test_speculation_with_quantized_weights_and_cache_compiles_for_h100s():
+    config = llm.load_config(CONFIGS / "mixtral-8x7b.yaml", ["model.layers=1"]).model
+    model = Transformer(config, Execution(dtype="bfloat16", cache="int8"))
+    with jax.set_mesh(build_mesh(MeshConfig(expert=2, tensor=4), rehearsal.h100s(8))):
+        params = jax.tree.map(
+            lambda w: blank(*w.shape, dtype=w.dtype("bfloat16"), where=w.spec(WEIGHT_RULES)),
+            quantized_layout(layout_of(config), "int4"),
+        )
+        program, (rules, state) = Program.of(model, params), decoding_state(model, 2, 1024)
+        state = state._replace(draft_cache=state.cache)
+        memory = (
+            decode.decode.lower(3, program, program, rules, state, 9, 1).compile().memory_analysis()
+        )
+    assert (
+        memory.temp_size_in_bytes < 3 * 2 * config.width * config.experts.width * 2
+    )  # two experts
+
+
+def decoding_state(model, rows, capacity):
+    cache = jax.jit(model.empty_cache, static_argnums=(0, 1)).trace(rows, capacity).out_info
+    history, counts = blank(rows, capacity, dtype="int32"), blank(rows, dtype="int32")
+    scores, seeds = blank(rows, capacity, dtype="float32"), blank(rows, 2, dtype="int32")
+    rules = decode.Rules(Sampling().sampler, *[blank(model.config.vocab_size, dtype="bool")] * 2)
+    return rules, decode.State(
+        decode.Rows(history, scores, counts, counts, counts, seeds), cache, None
+    )
+
+
 def test_a_decode_step_on_8_h100s_copies_no_cache_of_128k_tokens():
     config = llm.load_config(CONFIGS / "mixtral-8x7b.yaml", ["model.layers=2"]).model
     model, rows = Transformer(config, Execution(dtype="bfloat16")), 8
@@ -151,16 +180,11 @@ def test_a_decode_step_on_8_h100s_copies_no_cache_of_128k_tokens():
         params = jax.tree.map(
             lambda w: blank(*w.shape, where=w.spec(WEIGHT_RULES)), layout_of(config)
         )
-        program, counts = Program.of(model, params), blank(rows, dtype="int32")
-        cache = jax.jit(model.empty_cache, static_argnums=(0, 1)).trace(rows, 131072).out_info
-        history = blank(rows, 131072, dtype="int32")
-        prefill = decode.prefill.lower(256, program, cache, history, counts, 1)
-        assert "mosaic_gpu" in prefill.compile().as_text()
-        rules = decode.Rules(Sampling().sampler, *[blank(config.vocab_size, dtype="bool")] * 2)
-        scores, seeds = blank(rows, 131072, dtype="float32"), blank(rows, 2, dtype="int32")
-        state = decode.State(
-            decode.Rows(history, scores, counts, counts, counts, seeds), cache, None
+        program, (rules, state) = Program.of(model, params), decoding_state(model, rows, 131072)
+        prefill = decode.prefill.lower(
+            256, program, state.cache, state.rows.history, state.rows.ends, 1
         )
+        assert "mosaic_gpu" in prefill.compile().as_text()
         loop = decode.decode.lower(0, program, None, rules, state, 9, 1).compile()
     assert "mosaic_gpu" in loop.as_text()
     one_layers_keys = rows * 131072 * config.kv_heads * config.head_size * 2 / 8

@@ -18,6 +18,8 @@ if SETTINGS.get("draft", "ngram") != "ngram":
 
 def decode(prompts: list[list[int]], tokens: int) -> dict:
     results = model.generate(prompts, max_new_tokens=tokens, temperature=0, **SETTINGS)
+    if min(len(each.token_ids) for each in results) < tokens // 2:
+        raise RuntimeError("a text ended too early to be timed; take another")
     return {"rate": results.decode_tokens_per_second, "accepted": results.acceptance_rate}
 
 
