@@ -92,9 +92,11 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
         yield Race("decode, experts", request, plain | {"ropewalk int8": small["ropewalk int8"]})
     elif group == "speculation":
         passage = tokenizer.decode(ids[2000:2200])
-        copying = tokenizer.encode(f"Original:\n{passage}\n\nExact copy:\n{passage[:40]}")
-        request = {"work": "decode", "prompts": [copying], "tokens": 160}
-        yield Race("copying", request, {"n-grams": ours(draft="ngram"), "plain": ours()})
+        # So small a model keeps copying only a passage that it has seen twice.
+        for name, shown in {"copying": 2, "copying, then drifting": 1}.items():
+            prompt = tokenizer.encode(f"{passage}\n\nExact copy:\n" * shown + passage[:40])
+            request = {"work": "decode", "prompts": [prompt], "tokens": 160}
+            yield Race(name, request, {"n-grams": ours(draft="ngram"), "plain": ours()})
         useless = {"useless draft": ours(draft=model, scrambled=True), "plain": ours()}
         yield Race("a draft that is always wrong", request, useless)
     elif group == "perplexity":

@@ -15,7 +15,7 @@ from llm.cluster import hosts
 from llm.errors import UserError
 from llm.generate.decode import Rows, Rules, State, Tally, decode
 from llm.generate.reader import Reader
-from llm.generate.speculation import Pacer
+from llm.generate.speculation import Pacer, is_repeating
 from llm.model.cost import cache_bytes
 from llm.model.transformer import Program
 from llm.sharding import ACTIVATION_RULES, replicated, shards
@@ -140,6 +140,11 @@ class Scheduler:
         self._target.catch_up(self._rows.history, before - 1, running, progress=self._progress)
         self.usage.prefill_tokens += self._target.tokens - tokens
         self.usage.prefill_seconds += self._target.seconds - seconds
+        if self._guesses and not self._draft:  # a look-up can be judged in hindsight, at no cost
+            texts = (self._rows.history[n, : before[n]] for n in np.flatnonzero(running))
+            steps = min(steps, 8)
+            if all(map(is_repeating, texts)):
+                self._pacer.pause = 0
         if self._guesses and self._pacer.pause <= 0:
             tally = self._decode(self._guesses, self._pacer.steps, running)
             self._pacer.record(self._slots.count, (self._rows.lengths - before).sum() / tally.turns)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from llm import hardware
@@ -75,6 +76,11 @@ def look_up(history: Int[Array, "B S"], lengths: Array, count: int) -> Int[Array
     start = (matched * len(places) + places * (places < ends)).argmax(-1, keepdims=True)
     # An occurrence that runs into the end is a repetition, which goes on.
     return jnp.take_along_axis(history, start + jnp.arange(count) % jnp.maximum(ends - start, 1), 1)
+
+
+def is_repeating(ids: np.ndarray) -> bool:
+    """Whether `look_up` would have been right about the last few tokens."""
+    return ids[-_LONGEST_MATCH:].tobytes() in ids[:-1].tobytes()
 
 
 class Pacer:

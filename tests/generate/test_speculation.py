@@ -96,6 +96,11 @@ def test_look_up_prefers_the_longest_match_and_continues_repetitions():
     assert found.tolist() == [[3, 4, 9], [7, 8, 7]]
 
 
+def test_a_repetition_ends_a_pause():
+    ids = np.int32([*range(20), *range(5, 13)])
+    assert (speculation.is_repeating(ids), speculation.is_repeating(ids[:-1])) == (True, False)
+
+
 def test_a_useless_draft_is_rarely_asked():
     model, draft = pair(3.0)
     results = model.generate(PROMPTS[1:2], max_new_tokens=300, temperature=0, draft=draft)
