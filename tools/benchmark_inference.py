@@ -91,9 +91,9 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
         request = {"work": "decode", "prompts": cut(1, 16), "tokens": 24}
         yield Race("decode, experts", request, plain | {"ropewalk int8": small["ropewalk int8"]})
     elif group == "speculation":
-        passage = tokenizer.decode(ids[2000:2200])
-        # So small a model keeps copying only a passage that it has seen twice.
-        for name, shown in {"copying": 2, "copying, then drifting": 1}.items():
+        passage = " ".join(tokenizer.decode(ids[2000:2200]).split())
+        # So small a model copies exactly only a paragraph that it has seen twice.
+        for name, shown in {"copying": 2, "copying loosely": 1}.items():
             prompt = tokenizer.encode(f"{passage}\n\nExact copy:\n" * shown + passage[:40])
             request = {"work": "decode", "prompts": [prompt], "tokens": 160}
             yield Race(name, request, {"n-grams": ours(draft="ngram"), "plain": ours()})

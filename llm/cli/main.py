@@ -130,7 +130,7 @@ def quantize(
     """Save a model with smaller weights, and report the change in size and in perplexity."""
     scored = {"length": length, "max_windows": max_windows, "text_field": text_field}
     f = llm.quantize(model, destination, to, text=text or (), **scored)
-    line = f"{destination}: {to}, " + " to ".join(f"{n / 1e6:,.1f} MB" for n in f["bytes"].values())
+    line = f"{destination}: {to}, " + " to ".join(f"{n / 1e6:,.2f} MB" for n in f["bytes"].values())
     if change := f["perplexity"]:
         before, after = change["before"], change["after"]
         line += f"; perplexity {before:,.2f} to {after:,.2f} ({after / before - 1:+.1%})"
