@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
 from llm.model.config import Execution, ModelConfig
@@ -37,8 +36,8 @@ class Attention(nn.Module):
         c = self.config
         biased = "qkv" in c.biases
 
-        packed = bool(cache) and cache.keys.dtype == jnp.int8  # type: ignore[union-attr]
-        spread = packed_heads.spread if packed else lambda y: y
+        kind = self.execution.cache if view.mask.causal else None
+        spread = packed_heads.spread if kind else lambda y: y
 
         def positioned(y: Array, name: str) -> Array:
             y = Norm(c, "H", name=name)(y) if c.qk_norm else y
@@ -49,6 +48,8 @@ class Attention(nn.Module):
             shape = (c.width, c.kv_heads, c.head_size)
             k = positioned(Linear("BTD,DKH->BTKH", shape, biased, name="key")(seen), "key_norm")
             v = spread(Linear("BTD,DKH->BTKH", shape, biased, name="value")(seen))
+            if kind:  # with no cache too, so that a score shows what it costs
+                k, v = (packed_heads.pack(y, packed_heads.width(c.head_size, kind)) for y in (k, v))
             cache = cache.write(k, v, view.mask.offsets) if cache else LayerCache(k, v)  # type: ignore[arg-type]
         assert cache
         scoring = Scoring(c.attention_scale, c.attention_cap, view.bias)

@@ -25,9 +25,6 @@ class LayerCache(NamedTuple):
 
         def put(cache: Array, entries: Array, offsets: Array) -> Array:
             size = cache.shape[1]
-            entries = (
-                packed_heads.pack(entries, cache.shape[3]) if cache.dtype == jnp.int8 else entries
-            )
             first = jax.lax.axis_index(split) * size if split else 0
             slots = offsets[:, None] - first + jnp.arange(entries.shape[1])
             at = cache.at[jnp.arange(len(offsets))[:, None], slots]

@@ -156,6 +156,17 @@ def test_a_quantized_cache_is_small_and_close(kind, error):
     assert found.usage.cache_bytes / expected.usage.cache_bytes < (0.27 if kind == "int8" else 0.15)
 
 
+def test_a_pass_without_a_cache_rounds_as_the_cache_does(tmp_path, use_devices):
+    use_devices(4)
+    folder = reference_folder("llama", tmp_path)
+    model = llm.load(folder, "float32", {"context": 2, "tensor": 2}, quantize_cache="int4")
+    (result,) = model.generate(PROMPTS[1:2], **GREEDY)
+    logits = model.logits([PROMPTS[1] + result.token_ids])[0, len(PROMPTS[1]) - 1 : -1]
+    np.testing.assert_allclose(
+        result.log_probabilities, jax.nn.log_softmax(logits).max(-1), atol=1e-4
+    )
+
+
 def test_a_step_copies_neither_the_cache_nor_the_weights(monkeypatch):
     transformer, params = tiny_model({"dtype": "bfloat16"}, width=256, ffn_width=2048)
     model = Model(transformer, jax.tree.map(jnp.bfloat16, params), number_tokenizer())
