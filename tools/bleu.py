@@ -18,7 +18,7 @@ def main() -> None:
     args = parser.parse_args()
     pairs = [pair for _, pair in records(args.pairs, ["source", "target"])]
     sources = [source for source, _ in pairs]
-    outputs = llm.load(args.model).generate(sources, max_new_tokens=100, temperature=0)
+    outputs = llm.load(args.model, "float32").generate(sources, max_new_tokens=100, temperature=0)
     metric = sacrebleu.BLEU()
     for least, most in [(1, 1000), *WORDS]:
         chosen = [n for n, source in enumerate(sources) if least <= len(source.split()) <= most]

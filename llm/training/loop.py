@@ -133,9 +133,8 @@ class _Loop:
         if done:
             log.info("resuming after step %d", done)
         # What does not fit should fail now, and not with steps unsaved.
-        for name, value in self._evaluate(
-            [t for t in job.trials if t.length == job.trials[-1].length][:2]
-        ).items():
+        longest = [trial for trial in job.trials if trial.length == job.trials[-1].length]
+        for name, value in self._evaluate(longest[:2]).items():
             log.info("step %d  %s %.4f", done, name, value)
         steps = grain.MapDataset.range(done + 1, last + 1)
         batches = prefetched(steps.map(lambda step: job.batches[config.train.batch_of(step) - 1]))

@@ -135,7 +135,8 @@ def test_the_interval_of_a_series_covers_though_neighbours_are_alike():
         ({"tasks": "needel"}, "there is no task needel"),
         ({"lengths": 50}, "passkey: a prompt needs .* so a length of 50 is too short"),
         ({"tasks": "perplexity"}, "needs some text"),
-        ({"haystack": "absent.txt"}, "no such file"),
+        ({"tasks": "needle", "haystack": "absent.txt"}, "no such file"),
+        ({"haystack": "a.txt"}, "a haystack is for tasks in prose"),
         ({"chat": True}, "no chat template"),
     ],
 )
