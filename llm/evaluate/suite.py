@@ -86,15 +86,13 @@ class Suite(Config):
         )
         lengths = sorted(set(self.lengths))
         config.check_length(lengths[-1] + (_LONGEST_REPLY if chosen else 0))
-        whole = (
-            long_windows(text, tokenizer, lengths[-1], self.max_windows)
-            if PERPLEXITY in names
-            else []
-        )
+        whole = []
+        if PERPLEXITY in names:
+            whole = long_windows(text, tokenizer, lengths[-1], self.max_windows)
+            scoring.check(config, whole)
         found: list[Trial] = []
         for length in lengths:
             if whole:
-                scoring.check(config, whole)
                 found.append(Scoring(length, whole, tokenizer))
             for name, task in chosen.items():
                 found.append(

@@ -110,7 +110,7 @@ class Job:
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:
         """`slots` are an earlier job's, whose cache this one goes on from."""
-        self._model, self._request, limit = model, request, request.max_new_tokens
+        self._model, limit = model, request.max_new_tokens
         self.seed = request.seed
         if self.seed is None:
             self.seed = hosts.from_first(lambda: random.SystemRandom().randrange(2**31))

@@ -136,7 +136,7 @@ class Model:
         request = Request.over_defaults(self.tokenizer, options)
         return Job(self, [self._prompt(each, request.chat) for each in prompts], request, **more)
 
-    @property
+    @functools.cached_property
     def known_ids(self) -> np.ndarray:
         """The ids that both the model and the tokenizer have."""
         ids = np.asarray(self.tokenizer.ids)

@@ -98,7 +98,10 @@ def prepare(config: RunConfig, resumed: Checkpoint | None = None) -> Job:
     mixture = [(rows(store), weight) for store, weight in corpus.train]
     chosen, limit = plan(config, model), config.validation.batches
     share = Share.of(chosen.mesh, size)
-    held_out = [] if objective.columns else config.data.files(config.data.valid)
+    trials = []
+    if config.evaluate:
+        held_out = [] if objective.columns else config.data.files(config.data.valid)
+        trials = config.evaluate.trials(corpus.tokenizer, model, held_out)
     return Job(
         config=config,
         plan=chosen,
@@ -106,7 +109,7 @@ def prepare(config: RunConfig, resumed: Checkpoint | None = None) -> Job:
         share=share,
         batches=training_batches(mixture, size, config.seed, model.dropout > 0, share.rows),
         validation=corpus.valid and validation_batches(rows(corpus.valid), size, limit, share.rows),
-        trials=config.evaluate.trials(corpus.tokenizer, model, held_out) if config.evaluate else [],
+        trials=trials,
         tokens=sum(store.tokens for store, _ in corpus.train),
         record=record,
         origin=origin,

@@ -101,7 +101,7 @@ def _forward(
             logits = _hide(_score(products, scoring, queries, j, mask), queries, j, mask)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
             odds, decay = _exp(logits - new_peak, q.dtype), jnp.exp(peak - new_peak)
-            seen = dot("BTS,BSH->BTH", odds.astype(q.dtype), values)
+            seen = dot("BTS,BSH->BTH", odds, values)
             return (
                 output * decay + seen,
                 new_peak,
