@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+BRANCHES = 1024
+"""Where replies share a prompt, its segment is a multiple of this, and theirs are the next ones."""
+
 
 class Tokens(NamedTuple):
     """Arrays of shape [B, T], on the host or on devices."""
@@ -48,6 +51,8 @@ class Batch(NamedTuple):
     """What an encoder-decoder encodes. A target sees the source segment of its own number."""
     picks: Any = None
     """int32 [B, P]: the places that have targets, if not all do. Targets are then [B, P] too."""
+    extras: Any = None
+    """What else an objective reads of each token, as a dictionary of arrays [B, T]."""
 
     @property
     def token_count(self) -> Any:
@@ -63,6 +68,8 @@ class RowShape(NamedTuple):
     length: int
     targets: int
     source: int = 0
+    extras: tuple[tuple[str, str], ...] = ()
+    """Their names and types."""
 
     def batch(self, blank: Callable[[int, str], Any], noisy: bool) -> Batch:
         """Of the arrays that `blank(length, dtype)` makes."""
@@ -74,4 +81,6 @@ class RowShape(NamedTuple):
         targets = blank(self.targets, "int32")
         source = tokens(self.source) if self.source else None
         picks = None if self.targets == self.length else targets
-        return Batch(tokens(self.length), targets, blank(self.targets, "float32"), source, picks)
+        extras = {name: blank(self.length, dtype) for name, dtype in self.extras} or None
+        weights = blank(self.targets, "float32")
+        return Batch(tokens(self.length), targets, weights, source, picks, extras)

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pydantic
 
 from llm.buckets import local_copy, local_file
-from llm.checkpoint import digests
+from llm.checkpoint import adapters, digests
 from llm.checkpoint.tensors import (
     Source,
     Tensor,
@@ -31,9 +32,10 @@ from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.errors import Damaged, UserError
 from llm.files import read_json_object, write_json
 from llm.model.config import ModelConfig
+from llm.model.lora import Adapter
 from llm.model.quantization import Kind, quantized_layout
 from llm.model.transformer import layout_of
-from llm.model.weights import Params, flatten, unflatten
+from llm.model.weights import Layout, Params, flatten, unflatten
 
 FORMAT_VERSION = 2
 MANIFEST = "ropewalk.json"
@@ -46,6 +48,8 @@ class Manifest(Config):
     arrays: Literal["orbax", "safetensors"]
     model: ModelConfig
     quantization: Kind | None = None
+    adapter: Adapter | None = None
+    """If set, the tree `params` holds adapters, and the tree `frozen` what they adapt."""
     eos_token: str | None
     step: int = 0
     run: dict[str, Any] = pydantic.Field(default_factory=dict)
@@ -83,6 +87,8 @@ class Checkpoint(Source):
         return load_tokenizer(folder, self.manifest.eos_token, self.model.vocab_size)
 
     def params(self, like: Params) -> Params:
+        if self.manifest.adapter:
+            return super().params(like)
         types = {name: np.dtype(tensor.dtype) for name, tensor in self.tensors().items()}
         wanted, found = flatten(like), dict[str, Any]()
         rounded = [
@@ -95,8 +101,9 @@ class Checkpoint(Source):
             found |= {name: x.astype(wanted[name].dtype) for name, x in stored.items()}
         return unflatten(found, like)
 
-    def optimizer(self, like: Any) -> Any:
-        return unflatten(self._read("optimizer", flatten(like)), like)
+    def restore(self, tree: str, like: Any) -> Any:
+        """A part of a training state, as it was saved."""
+        return unflatten(self._read(tree, flatten(like)), like)
 
     def tensors(self) -> dict[str, Tensor]:
         if self.manifest.arrays == "safetensors":
@@ -110,19 +117,34 @@ class Checkpoint(Source):
                 return stored[name].read(index)
 
             return {n: t._replace(read=functools.partial(read, n)) for n, t in stored.items()}
+        if not (adapter := self.manifest.adapter):
+            return self.trained()
+        frozen = adapter.frozen_layout(self.model)
+        return adapters.merged(
+            adapter, frozen, self._stored("frozen", frozen, adapter.dtype), self.trained()
+        )
 
+    def trained(self) -> dict[str, Tensor]:
+        adapter = self.manifest.adapter
+        layout = adapter.trained_layout(self.model) if adapter else layout_of(self.model)
+        return self._stored("params", layout, "float32")
+
+    def _stored(self, tree: str, layout: Layout, dtype: str) -> dict[str, Tensor]:
         @functools.lru_cache(maxsize=1)  # each call of Orbax is slow, so take a layer at a time
         def module(wanted: str) -> Params:
-            names = [name for name in shapes if module_of(name) == wanted]
-            return self._read("params", {name: np.empty(shapes[name], dtype) for name in names})
+            some = ((n, t) for n, t in tensors.items() if module_of(n) == wanted)
+            return self._read(tree, {name: np.empty(t.shape, t.dtype) for name, t in some})
 
-        def read_part(name: str, index: tuple) -> np.ndarray:
+        def read(name: str, index: tuple) -> np.ndarray:
             return module(module_of(name))[name][index]
 
-        shapes, dtype = self._shapes, np.dtype(np.float32)
-        return {
-            name: Tensor(shapes[name], dtype, functools.partial(read_part, name)) for name in shapes
+        tensors = {
+            name: Tensor(
+                weight.shape, jnp.dtype(weight.dtype(dtype)), functools.partial(read, name)
+            )
+            for name, weight in flatten(layout).items()
         }
+        return tensors
 
     @property
     def _shapes(self) -> dict[str, tuple[int, ...]]:

@@ -1,16 +1,16 @@
 """Opens any kind of MODEL, and converts between the kinds."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from llm import hub, messages
 from llm.checkpoint.folder import MANIFEST, Checkpoint, write_weights
-from llm.checkpoint.hf import exporting
+from llm.checkpoint.hf import exporting, peft
 from llm.checkpoint.hf.importing import HfModel, read_config
 from llm.checkpoint.series import survey
 from llm.checkpoint.tensors import Source, Tensor
@@ -72,32 +72,37 @@ def convert(
 ) -> Path:
     """Stream a model into a new folder. Weights keep their type unless `dtype` is given."""
     writers: dict[str, Callable] = {"ropewalk": write_weights, "hf": exporting.write}
-    if to not in writers:
-        raise UserError(f"cannot convert to {to!r}; choose {' or '.join(writers)}")
+    if to not in (*writers, "peft"):
+        raise UserError(f"cannot convert to {to!r}; choose {', '.join(writers)} or peft")
     if dtype is not None and dtype not in _DTYPES:
         raise UserError(f"dtype {dtype!r} is not one of {', '.join(_DTYPES)}")
-    columns = "converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    bar = Progress(*columns, console=messages.console, disable=not messages.console.is_terminal)
     with new_folder(local_path(destination)) as folder:
         opened = open_unquantized(source)
         model = rescaled(opened.model, rope, factor, original_length)
         model = model if rope is None else as_published(model)
-        tokenizer, tensors = opened.tokenizer(), opened.tensors()
-        task = bar.add_task("", total=sum(tensor.nbytes for tensor in tensors.values()))
+        if to == "peft":
+            if not (isinstance(opened, Checkpoint) and (adapter := opened.manifest.adapter)):
+                raise UserError(f"{source} has no adapters; only a run with lora does")
+            if rope is not None or opened.manifest.run["config"]["rope"]:
+                raise UserError("an adapter cannot carry a RoPE scaling; convert it --to hf")
+            write, tensors = functools.partial(peft.write, adapter), opened.trained()
+        else:
+            write, tensors = functools.partial(writers[to]), opened.tensors()
 
         def converted(name: str, tensor: Tensor) -> Tensor:
             wanted = np.dtype(_DTYPES[dtype] if dtype else tensor.dtype)
 
             def read(index: tuple) -> np.ndarray:
                 values = tensor.read(index)
-                bar.advance(task, values.nbytes)
+                advance(values.nbytes)
                 if dtype == "float16" and abs(values).max() > np.finfo(np.float16).max:
                     raise UserError(f"{name} has values too large for float16; use bfloat16")
                 return values.astype(wanted, copy=False)
 
             return Tensor(tensor.shape, wanted, read)
 
-        with bar:
-            tensors = {name: converted(name, tensor) for name, tensor in tensors.items()}
-            writers[to](folder, model, tokenizer, tensors)
+        with messages.progress("converting", sum(t.nbytes for t in tensors.values())) as advance:
+            write(
+                folder, model, opened.tokenizer(), {n: converted(n, t) for n, t in tensors.items()}
+            )
     return local_path(destination)

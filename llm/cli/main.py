@@ -102,7 +102,9 @@ def plan(
 def convert(
     source: Annotated[str, Argument(metavar="SOURCE", help=ANY_MODEL)],
     destination: Annotated[str, Argument(metavar="DEST", help="A folder that is new or empty.")],
-    to: Annotated[str, Option(help="ropewalk or hf.")] = "ropewalk",
+    to: Annotated[
+        str, Option(help="ropewalk, hf, or peft for a run's adapters alone.")
+    ] = "ropewalk",
     dtype: Annotated[
         str | None, Option(help="float32, bfloat16 or float16. By default the source's.")
     ] = None,
@@ -140,17 +142,35 @@ def quantize(
 @data.command()
 def prepare(config: RunFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Check and tokenize a run's data ahead of training."""
+    from llm.data.selection import Selection
     from llm.training.job import prepare_data
 
     corpus = prepare_data(llm.load_config(config, overrides or ()))
-    stores = [("train", store) for store, _ in corpus.train] + [("valid", corpus.valid)]
-    rows = [
-        {"split": split, "documents": len(s.starts), "tokens": s.tokens, "store": str(s.folder)}
-        for split, s in stores
-        if s
-    ]
-    line = "{split}: {documents:,} documents, {tokens:,} tokens in {store}"
-    report({"stores": rows} if as_json else "\n".join(map(line.format_map, rows)))
+    rows, lines = [], []
+    for split, found in [("train", each) for each, _ in corpus.train] + [("valid", corpus.valid)]:
+        if isinstance(found, Selection):
+            store, noun, counts = found.store, "examples", {"examples": len(found), **found.census}
+        elif found:
+            store, noun, counts = found, "documents", {"documents": len(found.starts)}
+        else:
+            continue
+        rows.append({"split": split, **counts, "tokens": found.tokens, "store": str(store.folder)})
+        lines.append(f"{split}: {counts[noun]:,} {noun}, {found.tokens:,} tokens in {store.folder}")
+    report({"stores": rows} if as_json else "\n".join(lines))
+
+
+@data.command()
+def show(
+    config: RunFile,
+    overrides: Overrides = None,
+    row: Annotated[int, Option(min=1, help="Counted over the training files.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Show the tokens of a row of conversations, pairs or prompts, and which are trained."""
+    from llm.training import preview
+
+    shown = preview.row_of(llm.load_config(config, overrides or ()), row)
+    report(shown if as_json else preview.as_text(shown, sys.stdout.isatty()))
 
 
 @tokenizer.command("train")

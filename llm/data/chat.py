@@ -41,34 +41,48 @@ def special_tokens(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
+class Template:
+    def __init__(self, tokenizer: Tokenizer, day: datetime.date | None = None) -> None:
+        """`day` is what it is told of the date, if not the truth."""
+        if not (text := template_of(tokenizer)):
+            raise UserError(
+                "this model has no chat template; give it raw text, or take an instruct model"
+            )
+        self._text, self._tokens, self._day = text, special_tokens(tokenizer), day
+
+    def render(self, messages: Messages, open_reply: bool = True, tools: Any = None) -> str:
+        """`open_reply` ends the text with the start of the assistant's turn."""
+        deadline, tracer = time.monotonic() + MAX_SECONDS, sys.gettrace()
+
+        def watch(*_: Any) -> Any:  # the sandbox does not bound loops
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it ran for more than {MAX_SECONDS} s")
+            return watch
+
+        try:
+            compiled = _compiled(self._text)
+            sys.settrace(watch)
+            return compiled.render(
+                messages=messages,
+                add_generation_prompt=open_reply,
+                tools=tools,
+                documents=None,
+                strftime_now=(self._day or datetime.date.today()).strftime,
+                **self._tokens,
+            )
+        except Exception as error:  # a template can raise anything
+            raise UserError(f"the model's chat template failed: {error}") from None
+        finally:
+            sys.settrace(tracer)
+
+
 def render(tokenizer: Tokenizer, messages: Messages, open_reply: bool = True) -> str:
-    """The text of a conversation. `open_reply` ends it with the start of the assistant's turn."""
-    if not (template := template_of(tokenizer)):
-        raise UserError(
-            "this model has no chat template; give it raw text, or take an instruct model"
-        )
-    tokens = special_tokens(tokenizer)
-    deadline, tracer = time.monotonic() + MAX_SECONDS, sys.gettrace()
+    return Template(tokenizer).render(messages, open_reply)
 
-    def watch(*_: Any) -> Any:  # the sandbox does not bound loops
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"it ran for more than {MAX_SECONDS} s")
-        return watch
 
-    try:
-        compiled = _compiled(template)
-        sys.settrace(watch)
-        return compiled.render(
-            messages=messages,
-            add_generation_prompt=open_reply,
-            tools=None,
-            documents=None,
-            **tokens,
-        )
-    except Exception as error:  # a template can raise anything
-        raise UserError(f"the model's chat template failed: {error}") from None
-    finally:
-        sys.settrace(tracer)
+def fingerprint(tokenizer: Tokenizer) -> list[Any]:
+    """What a conversation's ids depend on, besides the tokenizer's own file."""
+    return [template_of(tokenizer), special_tokens(tokenizer), tokenizer.stop_ids]
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -102,8 +116,4 @@ def _compiled(template: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    helpers = {
-        "raise_exception": refuse,
-        "strftime_now": lambda f: format(datetime.date.today(), f),
-    }
-    return sandbox.from_string(template, helpers)
+    return sandbox.from_string(template, {"raise_exception": refuse})

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from llm.config import Config
-from llm.data.readers import Columns, File, ReadOptions, find
+from llm.data.readers import Fields, File, ReadOptions, find
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.data.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
 from llm.errors import UserError
@@ -40,7 +40,7 @@ class DataConfig(ReadOptions):
             raise ValueError("validation counts each token once, so its sources take no weight")
         return self
 
-    def files(self, sources: tuple[Source, ...], columns: Columns | None = None) -> list[File]:
+    def files(self, sources: tuple[Source, ...], columns: Fields = None) -> list[File]:
         """Each file once, however many patterns match it."""
         found: dict[Any, File] = {}
         for source in sources:
@@ -52,7 +52,7 @@ class DataConfig(ReadOptions):
                     found.setdefault((path.resolve(), options), File(path, options, columns))
         return list(found.values())
 
-    def mixture(self, columns: Columns | None = None) -> list[tuple[list[File], float]]:
+    def mixture(self, columns: Fields = None) -> list[tuple[list[File], float]]:
         """Weighted groups of training files. Sources without weights are pooled."""
         if self.train[0].weight is None:
             return [(self.files(self.train, columns), 1.0)]

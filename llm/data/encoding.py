@@ -9,11 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llm.data import examples
+from llm.data.dialogues import Dialogue, Dialogues, read_dialogues
 from llm.data.readers import File, Piece, pieces, token_array
 from llm.data.tokenizer import Tokenizer
+from llm.data.turns import Speller
 from llm.errors import UserError
 
 CHUNK_LENGTH = 1 << 21  # characters or ids
+CHUNK_DIALOGUES = 512
 
 
 class Chunk(NamedTuple):
@@ -37,6 +41,12 @@ def encode_files(
 
 
 def _tasks(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[Callable[[], Chunk]]:
+    if files and isinstance(wanted := files[0].columns, Dialogues):
+        speller = Speller(tokenizer, wanted.plain)
+        stream = (each for file in files for each in read_dialogues(file.path, wanted))
+        for dialogues in itertools.batched(stream, CHUNK_DIALOGUES):
+            yield functools.partial(_encode_dialogues, dialogues, wanted, speller)
+        return
     for holds_tokens, alike in itertools.groupby(files, lambda file: file.holds_tokens):
         if holds_tokens:
             for file in alike:
@@ -87,6 +97,11 @@ def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
             starts.append(len(ids))
         ids += row
     return Chunk(np.array(ids, np.int64), np.array(starts, np.int64))
+
+
+def _encode_dialogues(group: Sequence[Dialogue], wanted: Dialogues, speller: Speller) -> Chunk:
+    documents = [ids for each in group for ids in examples.documents(each, wanted, speller)]
+    return Chunk(np.concatenate(documents), np.cumsum([0, *map(len, documents[:-1])]))
 
 
 def _array_chunk(file: File, array: np.ndarray, offset: int, tokenizer: Tokenizer) -> Chunk:

@@ -21,8 +21,8 @@ RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
-type Record = tuple[str, list[Any]]
-"""The place to name in an error, and the values of the wanted fields."""
+type Record = tuple[str, dict[str, Any]]
+"""The place to name in an error, and the values by their fields."""
 
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -32,8 +32,14 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 
 
-def records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
-    """Fields are found in any letter case. A `.txt` file is taken for TSV."""
+def records(path: Path, fields: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
+    """The values of some fields, which are found in any letter case."""
+    for place, row in whole_records(path, fields):
+        yield place, [row[_field(list(row), field, place)] for field in fields]
+
+
+def whole_records(path: Path, fields: Sequence[str] = ()) -> Iterator[Record]:
+    """With at least `fields`, if the file has them, or else all. A `.txt` file is taken for TSV."""
     kind = format_of(path)
     if kind == ".parquet":
         yield from _parquet_records(path, fields)
@@ -42,10 +48,22 @@ def records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
     elif kind in RECORD_FORMATS:
         for place, row in _json_rows(path):
             if not isinstance(row, dict):
-                raise UserError(f'{place}: expected an object such as {{"{fields[0]}": "..."}}')
-            yield place, [row[_field(list(row), field, place)] for field in fields]
+                example = fields[0] if fields else "prompt"
+                raise UserError(f'{place}: expected an object such as {{"{example}": "..."}}')
+            yield place, row
     else:
         raise UserError(f"{path}: records are read from {', '.join(RECORD_FORMATS)} files")
+
+
+def checked_text(value: Any, field: str, place: str) -> str:
+    if not isinstance(value, str):
+        found = "null" if value is None else f"{value!r:.60}"
+        raise UserError(f"{place}: {field!r} must be a string, not {found}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"{place}: {field!r} holds half of a surrogate pair") from None
+    return value
 
 
 def format_of(path: Path) -> str:
@@ -127,9 +145,11 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                 if not "".join(row).strip():
                     continue
                 if not names:
-                    header = is_csv or fields[0].lower() in (cell.strip().lower() for cell in row)
+                    cells = [cell.strip().lower() for cell in row]
+                    header = is_csv or not fields or fields[0].lower() in cells
                     names = row if header else list(fields)
-                    wanted = [names.index(_field(names, f, f"{path}:{line}")) for f in fields]
+                    found = [_field(names, field, f"{path}:{line}") for field in fields]
+                    wanted = {name: names.index(name) for name in found or names}
                     if header:
                         continue
                 if len(fields) > 1 and [cell.lower() for cell in row] == list(fields):
@@ -141,7 +161,8 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                         f"{path}:{line}: expected {len(names)} columns ({', '.join(names):.80}), "
                         f"not {len(row)}; a first line can name the columns"
                     )
-                yield f"{path}:{line}", [row[n] if quoted else _unescaped(row[n]) for n in wanted]
+                row = row if quoted else list(map(_unescaped, row))
+                yield f"{path}:{line}", {name: row[n] for name, n in wanted.items()}
         except csv.Error as error:
             raise UserError(f"{path}:{start + rows.line_num - 1}: not valid CSV: {error}") from None
 
@@ -159,10 +180,10 @@ def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
             arrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table,
         ):
             names = [_field(table.schema_arrow.names, field, str(path)) for field in fields]
-            batches = table.iter_batches(batch_size=256, columns=names, use_threads=False)
+            batches = table.iter_batches(batch_size=256, columns=names or None, use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
-                yield f"{path}: row {number}", [row[name] for name in names]
+                yield f"{path}: row {number}", row
     except (arrow.ArrowException, UnicodeDecodeError) as error:
         raise OSError(error) from error
 

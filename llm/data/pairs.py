@@ -50,8 +50,8 @@ def labelled_rows(store: TokenStore, length: int) -> Rows:
     def read(row: int, *_: object) -> Batch:
         members = rows[row].tolist() if row < len(rows) else []
         texts = [store.document(2 * n) for n in members]
-        tokens = _joined([truncated(ids, length) for ids in texts], length)
-        labels = _joined([store.document(2 * n + 1) for n in members], slots)
+        tokens = joined([truncated(ids, length) for ids in texts], length)
+        labels = joined([store.document(2 * n + 1) for n in members], slots)
         firsts = np.flatnonzero((tokens.positions == 0) & (tokens.segments != 0))
         picks = np.pad(firsts, (0, slots - len(firsts))).astype(np.int32)
         return Batch(tokens, labels.ids, np.float32(labels.segments != 0), picks=picks)
@@ -66,14 +66,14 @@ def label_slots(length: int) -> int:
 def sequence_row(
     examples: Sequence[tuple[list[int], list[int]]], lengths: tuple[int, int], start_id: int
 ) -> Batch:
-    source = _joined([source for source, _ in examples], lengths[0])
-    targets = _joined([target for _, target in examples], lengths[1])
+    source = joined([source for source, _ in examples], lengths[0])
+    targets = joined([target for _, target in examples], lengths[1])
     inputs = np.where(targets.positions == 0, start_id, np.roll(targets.ids, 1))
     weights = np.float32(targets.segments != 0)
     return Batch(targets._replace(ids=inputs), targets.ids, weights, source)
 
 
-def _joined(documents: Sequence[list[int]], length: int) -> Tokens:
+def joined(documents: Sequence[list[int]], length: int) -> Tokens:
     row, start = np.zeros((3, length), np.int32), 0
     for segment, ids in enumerate(documents, 1):
         row[:, start : start + len(ids)] = ids, [segment] * len(ids), range(len(ids))

@@ -13,10 +13,12 @@ import pydantic
 
 from llm.buckets import local_file
 from llm.config import Config
+from llm.data.dialogues import Dialogues, read_dialogues
 from llm.data.formats import (
     DECOMPRESSORS,
     RECORD_FORMATS,
     check_utf8,
+    checked_text,
     format_of,
     naming,
     open_text,
@@ -49,10 +51,14 @@ class Columns(NamedTuple):
     """If given, the second field is one of these and not a text."""
 
 
+type Fields = Columns | Dialogues | None
+"""What is read from each record; None for running text."""
+
+
 class File(NamedTuple):
     path: Path
     options: ReadOptions = ReadOptions()
-    columns: Columns | None = None
+    columns: Fields = None
 
     @property
     def holds_tokens(self) -> bool:
@@ -125,6 +131,11 @@ def prompts_in(pattern: str) -> list[Any]:
 def pieces(file: File) -> Iterator[Piece]:
     """The file's documents, in pieces of bounded length. Blank documents are left out."""
     kind = format_of(file.path)
+    if isinstance(file.columns, Dialogues):
+        for dialogue in read_dialogues(file.path, file.columns):
+            turns = (turn for side in dialogue.sides for turn in side)
+            yield from (Piece(turn["content"], True, True) for turn in turns)
+        return
     if file.columns:
         with naming(file.path):
             yield from _examples(file.path, file.columns)
@@ -198,7 +209,7 @@ def _text_stream(file: File) -> Iterator[tuple[str, bool]]:
 
 def _record_texts(file: File) -> Iterator[str]:
     field = file.options.text_field
-    return (_checked_text(text, field, place) for place, (text,) in records(file.path, [field]))
+    return (checked_text(text, field, place) for place, (text,) in records(file.path, [field]))
 
 
 def _examples(path: Path, columns: Columns) -> Iterator[Piece]:
@@ -207,9 +218,9 @@ def _examples(path: Path, columns: Columns) -> Iterator[Piece]:
     labels = {label.lower(): n for n, label in enumerate(columns.labels)}
     labels |= {label: n for n, label in enumerate(columns.labels)}
     for place, (text, answer) in records(path, columns.fields):
-        texts, label = [_checked_text(text, first, place)], None
+        texts, label = [checked_text(text, first, place)], None
         if not labels:
-            texts.append(_checked_text(answer, second, place))
+            texts.append(checked_text(answer, second, place))
         elif (label := labels.get(name := str(answer).strip(), labels.get(name.lower()))) is None:
             raise UserError(f"{place}: label {answer!r:.60} is not among objective.labels")
         if all(map(str.strip, texts)):
@@ -219,14 +230,3 @@ def _examples(path: Path, columns: Columns) -> Iterator[Piece]:
             empty += 1
     if empty:
         log.warning("%s: left out %d records with an empty text", path, empty)
-
-
-def _checked_text(value: Any, field: str, place: str) -> str:
-    if not isinstance(value, str):
-        found = "null" if value is None else f"{value!r:.60}"
-        raise UserError(f"{place}: {field!r} must be a string, not {found}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{place}: {field!r} holds half of a surrogate pair") from None
-    return value

@@ -18,6 +18,8 @@ import numpy as np
 
 from llm import buckets
 from llm.cluster import hosts
+from llm.data import chat
+from llm.data.dialogues import Dialogues
 from llm.data.encoding import Chunk
 from llm.data.readers import File
 from llm.data.teamwork import encode_together
@@ -81,8 +83,12 @@ def open_store(files: Sequence[File], tokenizer: Tokenizer, root: Path | None = 
     Every process of a job calls this, with a `root` that they share.
     """
     root = root or cache_folder("stores")
+    spelling = chat.fingerprint(tokenizer) if isinstance(files[0].columns, Dialogues) else []
     name, inputs = hosts.from_first(
-        lambda: (cache_key(files, tokenizer.fingerprint), cache_key(files, stamps(files)))
+        lambda: (
+            cache_key(files, tokenizer.fingerprint, *spelling),
+            cache_key(files, stamps(files)),
+        )
     )
     folder = root / name
     with contextlib.ExitStack() as stack:

@@ -143,10 +143,14 @@ class SentencePiece(Tokenizer):
         return rows
 
     def encode_marked(self, text: str) -> list[int]:
-        marks = {self.token_of(n): n for n in self.ids if self._model.is_control(n)}
+        marks = self._controls
         parts = re.split(f"({'|'.join(map(re.escape, marks)) or '(?!)'})", text)
         rows = ([marks[part]] if part in marks else self.encode_plain([part])[0] for part in parts)
         return [token for row in rows for token in row]
+
+    @functools.cached_property
+    def _controls(self) -> dict[str, int]:
+        return {self.token_of(n): n for n in self.ids if self._model.is_control(n)}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))

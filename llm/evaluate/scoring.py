@@ -31,6 +31,8 @@ class Scores(NamedTuple):
 def check(config: ModelConfig, windows: Sequence[Window]) -> None:
     if config.type != "decoder":
         raise UserError(f"scoring text needs a decoder, and this is an {config.type}")
+    if config.head == "score":
+        raise UserError("a reward model predicts no tokens")
     config.check_length(max(len(window.inputs) for window in windows))
     if (top := max(window.ids.max() for window in windows)) >= config.vocab_size:
         raise UserError(f"token id {top} is outside the model's vocabulary of {config.vocab_size}")

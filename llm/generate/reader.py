@@ -68,6 +68,8 @@ class Reader:
         behind = slots & (self._unread | (self._filled + slack < stops))
         runs = np.arange(len(slots)).reshape(shards(ACTIVATION_RULES["B"]), -1)
         budget = 512 if hardware.on_cpu() else 8192  # tokens in one step of one device
+        twins = self._twins(history, stops, behind, runs)
+        behind &= twins < 0
         while behind.any():
             queues = [run[behind[run]] for run in runs]
             most = max(
@@ -88,6 +90,25 @@ class Reader:
                 row[: len(group)] = group[:each]
             self._read(chosen.ravel(), runs, history, stops, chunk, progress)
             behind[chosen[chosen >= 0]] = False
+        if (copied := twins >= 0).any():
+            origins = np.where(copied, twins, runs.ravel())
+            self._cache = _each(_take, [self._cache], origins % runs.shape[1])
+            for known in (self._held, self._filled, self._finals):
+                known[:] = known[origins]
+            self._unread[copied] = False
+
+    def _twins(
+        self, history: np.ndarray, stops: np.ndarray, behind: np.ndarray, runs: np.ndarray
+    ) -> np.ndarray:
+        """For each new prompt, a slot of its run that is about to read the same one, or -1."""
+        twins, firsts = np.full(len(behind), -1), dict[tuple, int]()
+        for slot in np.flatnonzero(behind & self._unread & (not self.source_length)).tolist():
+            prompt = history[slot, : stops[slot]].tobytes()
+            first = firsts.setdefault(
+                (slot // runs.shape[1], self._wanted_finals[slot], prompt), slot
+            )
+            twins[slot] = -1 if first == slot else first
+        return twins
 
     def _alike(
         self, queue: np.ndarray, run: np.ndarray, history: np.ndarray, stops: np.ndarray, chunk: int

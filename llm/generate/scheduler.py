@@ -54,12 +54,20 @@ class Usage:
 class Slots:
     """The caches of a model and of its draft. Use it under their mesh."""
 
-    def __init__(self, programs: Sequence[Program], prompts: Sequence[Prompt], limit: int) -> None:
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        prompts: Sequence[Prompt],
+        limit: int,
+        shape: tuple[int, int] | None = None,
+    ) -> None:
+        """`shape` is a number of prompts and a capacity to provide for, whatever these need."""
         self._programs, config = programs, programs[0].model.config
         longest = max((len(prompt.ids) for prompt in prompts), default=0)
         source_length = bucket(longest, 16) if config.encoder_layers else 0
-        self.capacity = _capacity((1 if source_length else longest) + limit)
-        self.count = self._count(len(prompts), self.capacity + source_length)
+        needed = len(prompts), _capacity((1 if source_length else longest) + limit)
+        count, self.capacity = shape or needed
+        self.count = self._count(count, self.capacity + source_length)
         self.readers = [Reader(p, self.count, self.capacity, source_length) for p in programs]
 
     def make_room(self, length: int) -> None:
@@ -166,18 +174,21 @@ class Scheduler:
 
     def _admit(self) -> None:
         rows, runs = self._rows, shards(ACTIVATION_RULES["B"])
-        for slot in np.arange(self._slots.count).reshape(runs, -1).T.ravel().tolist():
-            if self._queue and slot not in self._owners:
-                self._owners[slot] = self._queue.popleft()
-                ids, *seeds = self._prompts[self._owners[slot]]
-                source = ids if self._config.encoder_layers else None
-                ids = ids if source is None else [self._config.start_id]
-                if (end := len(ids) + self._limit) > self._slots.capacity:
-                    raise UserError(f"{end} tokens overflow a cache of {self._slots.capacity}")
-                rows.history[slot, : len(ids)], rows.seeds[slot] = ids, seeds
-                rows.starts[slot], rows.lengths[slot], rows.ends[slot] = len(ids), len(ids), end
-                for reader in self._slots.readers:
-                    reader.assign(slot, end, source)
+        dealt = np.arange(self._slots.count).reshape(runs, -1).T.ravel().tolist()
+        # Devices get equally many, and prompts that are alike stay on one.
+        for slot in sorted(
+            [slot for slot in dealt if slot not in self._owners][: len(self._queue)]
+        ):
+            self._owners[slot] = self._queue.popleft()
+            ids, *seeds = self._prompts[self._owners[slot]]
+            source = ids if self._config.encoder_layers else None
+            ids = ids if source is None else [self._config.start_id]
+            if (end := len(ids) + self._limit) > self._slots.capacity:
+                raise UserError(f"{end} tokens overflow a cache of {self._slots.capacity}")
+            rows.history[slot, : len(ids)], rows.seeds[slot] = ids, seeds
+            rows.starts[slot], rows.lengths[slot], rows.ends[slot] = len(ids), len(ids), end
+            for reader in self._slots.readers:
+                reader.assign(slot, end, source)
 
     def _decode(self, guesses: int, steps: int, running: np.ndarray) -> Tally:
         rows, draft = self._rows, self._draft if guesses else None

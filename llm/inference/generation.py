@@ -108,8 +108,9 @@ class Job:
         request: Request,
         slots: Slots | None = None,
         progress: Callable[[int], None] = lambda _: None,
+        shape: tuple[int, int] | None = None,
     ) -> None:
-        """`slots` are an earlier job's, whose cache this one goes on from."""
+        """`slots` are an earlier job's, whose cache this one goes on from. See them for `shape`."""
         self._model, limit = model, request.max_new_tokens
         self.seed = request.seed
         if self.seed is None:
@@ -134,7 +135,7 @@ class Job:
         self._scores: list[list[float]] = [[] for _ in prompts]
         guesses = request.draft_tokens or (3 if len(programs) > 1 else 7)
         with jax.set_mesh(model.mesh):
-            self.slots = slots or Slots(programs, queue, limit)
+            self.slots = slots or Slots(programs, queue, limit, shape)
             if continued:
                 self.slots.make_room(longest + limit)
             rules = Rules(request.sampler, allowed, stops)

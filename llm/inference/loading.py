@@ -18,12 +18,12 @@ from llm.config import Config
 from llm.errors import UserError
 from llm.inference.model import Model
 from llm.model.config import DType, Execution, ModelConfig
-from llm.model.quantization import Kind, quantized, quantized_layout
+from llm.model.quantization import Kind, kind_of, quantized, quantized_layout
 from llm.model.rescaling import Wish, rescaled
 from llm.model.transformer import Transformer, layout_of
-from llm.model.weights import Layout, Params, Weight, flatten, unflatten
+from llm.model.weights import Layout, Params, abstract, flatten, unflatten
 from llm.ops.quantized import Quantized
-from llm.sharding import WEIGHT_RULES, MeshConfig, build_mesh
+from llm.sharding import MeshConfig, build_mesh
 
 
 class _Options(Config):
@@ -60,32 +60,18 @@ def load(
     shape = _default_mesh(config, layout, dtype) if mesh is None else MeshConfig.parse(mesh, "mesh")
     grid = build_mesh(shape, hardware.devices()) if shape else None
     with jax.set_mesh(grid):
-        if kind == checkpoint.quantization:
-            params = checkpoint.params(_abstract(layout, dtype, grid))
-        else:
-            params = _quantized_params(checkpoint, layout, dtype, grid)
-    return Model(model, params, tokenizer, grid)
+        return Model(model, read_params(checkpoint, layout, dtype, grid), tokenizer, grid)
 
 
-def _abstract(layout: Layout, dtype: str, mesh: Mesh | None) -> Params:
-    def like(weight: Weight) -> jax.ShapeDtypeStruct:
-        sharding = jax.sharding.make_single_device_sharding(hardware.devices()[0])
-        if mesh:
-            sharding = jax.NamedSharding(mesh, weight.spec(WEIGHT_RULES))
-        return jax.ShapeDtypeStruct(weight.shape, weight.dtype(dtype), sharding=sharding)
-
-    return jax.tree.map(like, layout)
-
-
-def _quantized_params(checkpoint: Source, layout: Layout, dtype: str, mesh: Mesh | None) -> Params:
-    """A layer at a time, so that the whole model is never in memory at full size."""
-    plain, found = layout_of(checkpoint.model), dict[str, Any]()
-    weights = flatten(plain)
-    parts = jax.tree.leaves(layout, is_leaf=lambda x: isinstance(x, Quantized))
-    wanted = dict(zip(weights, parts, strict=True))
+def read_params(checkpoint: Source, layout: Layout, dtype: str, mesh: Mesh | None) -> Params:
+    """Those of `layout`. What must be quantized is read a layer at a time, to save memory."""
+    if checkpoint.quantization or not kind_of(layout):
+        return checkpoint.params(abstract(layout, dtype, mesh))
+    plain, found = {name: layout_of(checkpoint.model)[name] for name in layout}, dict[str, Any]()
+    weights, wanted = flatten(plain), flatten(layout, lambda x: isinstance(x, Quantized))
     for _, names in itertools.groupby(weights, module_of):
         layer = checkpoint.params(
-            _abstract({name: weights[name] for name in names}, "float32", mesh)
+            abstract({name: weights[name] for name in names}, "float32", mesh)
         )
         for name, x in layer.items():
             like = wanted[name]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -11,7 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from llm.data import chat
+from llm.data.pairs import joined
 from llm.data.tokenizer import Tokenizer
+from llm.data.trees import pack
+from llm.data.turns import Speller
 from llm.errors import UserError
 from llm.inference.conversation import Conversation
 from llm.inference.generation import Generations, Job, Request
@@ -20,7 +24,7 @@ from llm.model.quantization import kind_of
 from llm.model.rescaling import Wish, rescaled
 from llm.model.transformer import Program, Transformer
 from llm.model.weights import Params
-from llm.sharding import gathered
+from llm.sharding import ACTIVATION_RULES, gathered, shards
 from llm.tokens import Tokens, bucket, truncated
 
 type Prompt = str | Sequence[int] | chat.Messages
@@ -119,6 +123,41 @@ class Model:
         pairs = (zip(self.config.labels, row, strict=True) for row in rows)
         return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 
+    def score(self, conversations: Sequence[str | chat.Messages]) -> np.ndarray:
+        """A reward model's score of each list of messages, or of each whole text."""
+        self._require(self.config.head == "score", "score needs a reward model")
+        rows = [self.checked(self._scored(each)) for each in conversations]
+        self.config.check_length(longest := max(map(len, rows), default=0))
+        length, scores = 1 << (max(longest, 512) - 1).bit_length(), np.zeros(len(rows))
+        with jax.set_mesh(self.mesh):
+            count = shards(ACTIVATION_RULES["B"])
+            packed = pack(list(map(len, rows)), length, range(len(rows)))
+            for some in itertools.batched(packed + [[]] * (-len(packed) % count), count):
+                laid = [joined([rows[n] for n in row], length) for row in some]
+                found = np.asarray(
+                    _logits(
+                        self.transformer,
+                        self.params,
+                        Tokens(*np.stack([each[:3] for each in laid], 1)),
+                    )
+                )
+                for row, values in zip(some, found, strict=True):
+                    scores[row] = values[np.cumsum([len(rows[n]) for n in row], dtype=int) - 1, 0]
+        return scores
+
+    def _scored(self, conversation: str | chat.Messages) -> list[int]:
+        if isinstance(conversation, str):
+            turns = [
+                {"role": "user", "content": ""},
+                {"role": "assistant", "content": conversation},
+            ]
+            return Speller(self.tokenizer, plain=True).reply(turns).ids
+        return self._speller.reply(conversation).ids
+
+    @functools.cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.tokenizer)
+
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
         """Continue texts, lists of ids or lists of messages. `Request` lists the options."""
         return self.start([prompts] if isinstance(prompts, str) else prompts, options).finish()
@@ -133,6 +172,7 @@ class Model:
 
     def start(self, prompts: Sequence[Prompt], options: dict[str, Any], **more: Any) -> Job:
         self._require(self.config.type != "encoder", "an encoder cannot generate; use fill_mask")
+        self._require(self.config.head != "score", "a reward model cannot generate; use score")
         request = Request.over_defaults(self.tokenizer, options)
         return Job(self, [self._prompt(each, request.chat) for each in prompts], request, **more)
 
@@ -203,7 +243,7 @@ def _logits(
     model: Transformer, params: Params, tokens: Tokens, source: Tokens | None = None
 ) -> jax.Array:
     hidden = model.run(params, tokens, source=source).hidden
-    return gathered(model.readout(params)(hidden)) * tokens.segments[..., None]
+    return gathered(model.readout(params)(hidden)) * (tokens.segments[..., None] != 0)
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -75,8 +75,9 @@ class ModelConfig(Config):
     token_types: Size = 0
     start_id: Size = 0
     """The first input of an encoder-decoder's decoder."""
-    head: Literal["tokens", "transformed_tokens", "classes", "none"] = "tokens"
-    """`transformed_tokens` puts a dense layer and a norm before the logits, and a bias on them."""
+    head: Literal["tokens", "transformed_tokens", "classes", "score", "none"] = "tokens"
+    """`transformed_tokens` puts a dense layer and a norm before the logits, and a bias on them.
+    `score` makes a decoder a reward model."""
     labels: tuple[str, ...] = ()
     pooler: bool = False
     """A dense layer with tanh, before the classes."""
@@ -146,8 +147,22 @@ class ModelConfig(Config):
             raise ValueError("a label is listed twice")
         if self.head in ("classes", "none") and self.type != "encoder":
             raise ValueError(f"head: {self.head} is for encoders")
+        if self.head == "score" and not (self.type == "decoder" and self.tie_embeddings):
+            raise ValueError("head: score is for decoders, and has no table to untie")
         if 0 < self.vocab_size <= self.start_id:
             raise ValueError(f"start_id {self.start_id} is outside the vocabulary")
+
+    @property
+    def outputs(self) -> int:
+        """The logits of one token."""
+        return 1 if self.head == "score" else len(self.labels) or self.vocab_size
+
+    @property
+    def can_share_prompts(self) -> bool:
+        """Whether a reply means the same when other replies lie between it and its prompt."""
+        if isinstance(self.position, Rope):
+            return not (self.window or self.position.spectrum(self.head_size).follows_length)
+        return not self.window and self.position.type not in ("alibi", "buckets")
 
     def check_length(self, length: int) -> None:
         """JAX would clamp a position past the table, and go on without a word."""

@@ -26,14 +26,14 @@ def cache_bytes(config: ModelConfig, value_bytes: float = 2) -> int:
 
 
 @functools.cache
-def training_flops(config: ModelConfig, row: RowShape) -> float:
-    """For one row. Only the chosen experts count."""
-    products = row.targets * (len(config.labels) or config.vocab_size) * config.width
+def training_flops(config: ModelConfig, row: RowShape, frozen: bool = False) -> float:
+    """For one row. Only the chosen experts count, and `frozen` weights need no gradient."""
+    products = row.targets * config.outputs * config.width
     for name, weight in flatten(layout_of(config)).items():
         if weight.kind == "matrix":
             of_source = name.startswith("encoder") or ".cross.key" in name or ".cross.value" in name
             products += ((of_source and row.source) or row.length) * _active(config, weight)
-    return 6 * products + attention_flops(config, row)
+    return (4 if frozen else 6) * products + attention_flops(config, row)
 
 
 def attention_flops(config: ModelConfig, row: RowShape) -> float:

@@ -49,10 +49,15 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        y = checkpoint_name(matmul(self.equation, x, self.kernel()), PRODUCT)
+        y = matmul(self.equation, x, self.kernel())
+        inputs, _, features = (term.removeprefix("BT") for term in terms(self.equation))
+        if self.has_variable("params", "lora_a"):
+            a, b = (self.variables["params"][name] for name in ("lora_a", "lora_b"))
+            narrow = matmul(f"BT{inputs},{inputs}R->BTR", x, a)
+            y += matmul(f"BTR,R{features}->BT{features}", narrow, b)
+        y = checkpoint_name(y, PRODUCT)
         if not self.bias:
             return y
-        features = terms(self.equation)[2][2:]
         bias = Weight("vector", features, y.shape[2:]).declare(self, "bias")
         return (y + place(bias, features).astype(jnp.float32)).astype(x.dtype)
 

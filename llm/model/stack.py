@@ -52,6 +52,7 @@ class Stack(nn.Module):
         memory: Array | None = None,
         memory_segments: Array | None = None,
         cache: Cache | None = None,
+        branching: bool = False,
     ) -> tuple[Array, Cache | None, list[Routing]]:
         c, in_ring = self.config, cache is None and bool(axes_of("T", x.shape[1]))
         if cache is None:
@@ -59,7 +60,8 @@ class Stack(nn.Module):
             final_lengths = measure(tokens.segments, tokens.positions)
             if in_ring:
                 x, tokens, final_lengths = ring.dealt((x, tokens, final_lengths))
-            mask = Mask(tokens.segments, tokens.segments, causal=self.causal, in_ring=in_ring)
+            flags = {"causal": self.causal, "in_ring": in_ring, "branching": branching}
+            mask = Mask(tokens.segments, tokens.segments, None, **flags)
         else:
             lengths = cache.lengths + tokens.segments.sum(-1)
             filled = jnp.arange(cache.capacity) < lengths[:, None]

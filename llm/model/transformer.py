@@ -44,10 +44,12 @@ class Transformer(nn.Module):
         source: Tokens | None = None,
         cache: Cache | None = None,
         picks: Int[Array, "B P"] | None = None,
+        branching: bool = False,
     ) -> Output:
         """With a cache, `tokens` (one segment, padded on the right) follow those in it.
 
         An encoder-decoder needs its `source` once; after that the cache stands for it.
+        If `branching`, segments are numbered as `tokens.BRANCHES` says.
         """
         c = self.config
         # The first logits are as large as they would be with no scale.
@@ -70,7 +72,7 @@ class Transformer(nn.Module):
             segments = source.segments
         causal = c.type != "encoder"
         last = stack(c.layers, causal, name="decoder" if causal else "encoder")
-        states, cache, more = last(embed(tokens), tokens, memory, segments, cache)
+        states, cache, more = last(embed(tokens), tokens, memory, segments, cache, branching)
         picked = states if picks is None else on_each_shard(_pick, ["B", "B"], "B")(states, picks)
         return Output(self._head(picked) * c.logit_scale, states, cache, routing + more)
 
@@ -84,6 +86,8 @@ class Transformer(nn.Module):
             Weight("table", "RD", (len(c.labels), c.width)).declare(self, "classes")
             Weight("vector", "R", (len(c.labels),)).declare(self, "class_bias")
             return pooled
+        if c.head == "score":
+            Weight("table", "RD", (1, c.width), std=0.0).declare(self, "score")
         if c.head == "transformed_tokens":
             Weight("vector", "V", (c.vocab_size,)).declare(self, "token_bias")
             x = place(ACTIVATIONS[c.activation](dense(name="transform")(x)), "BT")
@@ -107,6 +111,8 @@ class Transformer(nn.Module):
     def readout(self, params: Params) -> Readout:
         if self.config.head == "classes":
             return Readout(params["classes"], params["class_bias"])
+        if self.config.head == "score":
+            return Readout(params["score"])
         table = params["embedding" if self.config.tie_embeddings else "unembedding"]
         return Readout(table, params.get("token_bias"), self.config.logit_cap)
 
@@ -144,6 +150,13 @@ class Program:
             return cls(model, params)
         plain = Transformer(config.replace(position=Rope()), model.execution)
         return cls(plain, params | {"spectrum": config.position.spectrum(config.head_size)})
+
+
+def new_parts(stored: ModelConfig, wanted: ModelConfig) -> tuple[str, ...]:
+    """What an objective's own head adds to a model. Classes are kept only under the same labels."""
+    relabelled = stored.labels != wanted.labels
+    kept = [name for name in layout_of(stored) if not (relabelled and "class" in name)]
+    return tuple(name for name in layout_of(wanted) if name not in kept)
 
 
 def _pick(states: Array, picks: Array) -> Array:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from llm.sharding import STATE_RULES, Rules, place, spec
+from llm import hardware
+from llm.sharding import STATE_RULES, WEIGHT_RULES, Rules, place, spec
 
 type Params = dict[str, Any]
 type Layout = dict[str, Any]
@@ -68,15 +69,28 @@ def initialise(layout: Layout, seed: int) -> Params:
     return jax.tree.map_with_path(make, layout)
 
 
+def abstract(layout: Layout, dtype: str, mesh: jax.sharding.Mesh | None) -> Params:
+    """The parameters as they are kept for inference. Without a mesh, on the first device."""
+
+    def like(weight: Weight) -> jax.ShapeDtypeStruct:
+        if mesh:
+            sharding: Any = jax.NamedSharding(mesh, weight.spec(WEIGHT_RULES))
+        else:
+            sharding = jax.sharding.make_single_device_sharding(hardware.devices()[0])
+        return jax.ShapeDtypeStruct(weight.shape, weight.dtype(dtype), sharding=sharding)
+
+    return jax.tree.map(like, layout)
+
+
 @functools.partial(jax.jit, static_argnums=0)  # compiled once for each shape, not for each layer
 def _sample(weight: Weight, seed: int, stream: int) -> Array:
     value = weight.sample(jax.random.fold_in(jax.random.key(seed), stream))
     return place(value, weight.spec(STATE_RULES))
 
 
-def flatten(tree: Any) -> dict[str, Any]:
+def flatten(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
     """The leaves by their dotted paths, which are their names on disk."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def unflatten(leaves: dict[str, Any], like: Any) -> Any:

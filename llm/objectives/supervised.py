@@ -1,68 +1,28 @@
 """One weighted cross-entropy. The objectives differ only in the rows that they make."""
 
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Literal
 
-import jax
-import jax.numpy as jnp
 import pydantic
-from jax import Array
 
-from llm.config import Config, Count, default_type
-from llm.data import corruption, pairs
+from llm.config import Count
+from llm.data import corruption, pairs, trees
 from llm.data.batches import Rows, packed_rows
 from llm.data.readers import Columns
+from llm.data.selection import Selection
 from llm.data.store import TokenStore
 from llm.data.tokenizer import Tokenizer
-from llm.errors import UserError
 from llm.model.config import ModelConfig
 from llm.model.transformer import Transformer
 from llm.model.weights import Params
+from llm.objectives.base import BaseObjective, OnDialogues, Sums, with_routing
 from llm.ops.cross_entropy import cross_entropy
 from llm.tokens import Batch, RowShape
 
 _Rate = Annotated[float, pydantic.Field(gt=0, lt=1)]
 
 
-class Sums(NamedTuple):
-    """An objective's result on some rows. Results of different rows simply add."""
-
-    total: Array
-    """What is minimised, auxiliary terms included."""
-    weight: Array
-    """What everything else is divided by in the end."""
-    metrics: dict[str, Array]
-
-
-class _Supervised(Config):
-    model_type: ClassVar[str]
-    special_tokens: ClassVar[tuple[str, ...]] = ()
-    """What a tokenizer that is trained for this objective must hold."""
+class _Supervised(BaseObjective):
     z_loss: pydantic.NonNegativeFloat = 0.0
-
-    @property
-    def columns(self) -> Columns | None:
-        """What is read from each record; None for running text."""
-        return None
-
-    def adapt(self, model: ModelConfig) -> ModelConfig:
-        """The model with the head that this objective trains."""
-        if model.type != self.model_type:
-            raise UserError(
-                f"objective {dict(self)['type']} trains a model of type {self.model_type}; "
-                f"for this {model.type}, use {' or '.join(_objectives_for(model))}"
-            )
-        if model.head in ("classes", "none"):
-            return model.replace(head="transformed_tokens", labels=())
-        return model
-
-    def rows(
-        self, store: TokenStore, length: int, tokenizer: Tokenizer, model: ModelConfig
-    ) -> Rows:
-        return packed_rows(store, length)
-
-    def row_shape(self, length: int) -> RowShape:
-        """Of those rows, as far as it is known without the data."""
-        return RowShape(length, length)
 
     def __call__(self, model: Transformer, params: Params, batch: Batch) -> Sums:
         output = model.run(params, batch.tokens, source=batch.source, picks=batch.picks)
@@ -72,24 +32,33 @@ class _Supervised(Config):
             batch.targets,
             batch.weights,
             z_loss=self.z_loss,
+            sparse=isinstance(self, OnDialogues),
         )
-        total, metrics = losses.total, {"loss": losses.nats, "accuracy": losses.correct}
+        metrics = {"loss": losses.nats, "accuracy": losses.correct}
         if self.z_loss:
             metrics["z_loss"] = self.z_loss * losses.squared_log_z
-        if (experts := model.config.experts) and output.routing:
-            # [layers, B, ...]. Each row counts as much as its targets do.
-            routing = jax.tree.map(lambda *layers: jnp.stack(layers), *output.routing)
-            rows = batch.weights.sum(-1)
-            balance, squared = ((x.mean(0) * rows).sum() for x in routing[:2])
-            total += experts.balance_loss * balance + experts.z_loss * squared
-            metrics["balance_loss"], metrics["router_z_loss"] = balance, squared
-            metrics["expert_load"] = (routing.load * rows[:, None]).sum(1)
-        return Sums(total, batch.weights.sum(), metrics)
+        return with_routing(model.config, output, losses.total, batch.weights.sum(-1), metrics)
 
 
 class LanguageModel(_Supervised):
     type: Literal["language_model"] = "language_model"
     model_type = "decoder"
+
+    def rows(
+        self, store: TokenStore, length: int, tokenizer: Tokenizer, model: ModelConfig
+    ) -> Rows:
+        return packed_rows(store, length)
+
+
+class Sft(OnDialogues, _Supervised):
+    type: Literal["sft"] = "sft"
+    reads = "replies"
+    learning_rates = 2e-5, 2e-4
+
+    def rows(
+        self, examples: Selection, length: int, tokenizer: Tokenizer, model: ModelConfig
+    ) -> Rows:
+        return trees.conversation_rows(examples, length)
 
 
 class MaskedLanguageModel(_Supervised):
@@ -136,8 +105,7 @@ class SequenceToSequence(_Supervised):
     target_len: Count | None = None
     """By default `train.seq_len`, which is the sources' length."""
 
-    @property
-    def columns(self) -> Columns:
+    def columns(self, length: int) -> Columns:
         return Columns((self.source_field, self.target_field))
 
     def rows(
@@ -157,8 +125,7 @@ class Classification(_Supervised):
     text_field: str = "text"
     label_field: str = "label"
 
-    @property
-    def columns(self) -> Columns:
+    def columns(self, length: int) -> Columns:
         return Columns((self.text_field, self.label_field), self.labels)
 
     def adapt(self, model: ModelConfig) -> ModelConfig:
@@ -172,19 +139,3 @@ class Classification(_Supervised):
 
     def row_shape(self, length: int) -> RowShape:
         return RowShape(length, pairs.label_slots(length))
-
-
-_KINDS = (LanguageModel, MaskedLanguageModel, SpanCorruption, SequenceToSequence, Classification)
-Objective = Annotated[
-    LanguageModel | MaskedLanguageModel | SpanCorruption | SequenceToSequence | Classification,
-    pydantic.Field(discriminator="type"),
-    default_type("language_model"),
-]
-
-
-def default_objective(model: ModelConfig) -> str:
-    return _objectives_for(model)[0]
-
-
-def _objectives_for(model: ModelConfig) -> list[str]:
-    return [kind.model_fields["type"].default for kind in _KINDS if kind.model_type == model.type]

@@ -146,7 +146,8 @@ def _rounds_backward(one_round: Callable, saved: tuple, dy: Array) -> tuple:
 
     def add(turn: Array, total: tuple) -> tuple:
         (more,) = jax.vjp(functools.partial(one_round, turn, routes), operands)[1](dy)
-        return jax.tree.map(jnp.add, total, more)
+        # A quantized weight's integers have no gradient.
+        return jax.tree.map(lambda a, b: a if b.dtype == jax.float0 else a + b, total, more)
 
     return None, None, jax.lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, operands))
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -86,11 +87,17 @@ def _forward(equation: str, x: Array, weight: Array) -> tuple[Array, tuple[Array
     return matmul(equation, x, weight), (x, weight)
 
 
-def _backward(equation: str, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+def _backward(equation: str, saved: tuple[Array, Any], dy: Array) -> tuple[Array, Array | None]:
     x, weight = saved
     inputs, weights, output = terms(equation)
+    if packed := isinstance(weight, Quantized):
+        # Or XLA would keep every weight as the forward pass unpacked it.
+        weight, dy = jax.lax.optimization_barrier((weight, dy))
+        weight = weight.whole(x.dtype, weights)
     rounded = place(weight.astype(x.dtype), weights)
     dx = dot(f"{output},{weights}->{inputs}", dy, rounded, spec_of(x), x.dtype)
+    if packed:
+        return dx, None
     dweight = dot(f"{inputs},{output}->{weights}", place(x, inputs), dy, spec_of(weight))
     return dx, dweight.astype(weight.dtype)
 

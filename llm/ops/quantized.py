@@ -53,14 +53,14 @@ class Quantized:
         whole = (fields * self.scales[:, None, None]).astype(dtype).reshape(-1, fields.shape[-1])
         return whole[: math.prod(self.inputs)]
 
+    def array(self, dtype: DTypeLike) -> Array:
+        """The weight that it stands for."""
+        matrix = self.matrix(dtype)
+        return (matrix if self.inputs_first else matrix.T).reshape(self.shape)
+
     def whole(self, dtype: DTypeLike, dimensions: str) -> Array:
-        """The weight that it stands for, placed as one with these dimensions is for use."""
-
-        def unpack(weight: Quantized) -> Array:
-            matrix = weight.matrix(dtype)
-            return (matrix if self.inputs_first else matrix.T).reshape(self.shape)
-
-        return anyhow(unpack, dimensions, self.shape)(self)
+        """That array, placed as one with these dimensions is for use."""
+        return anyhow(lambda weight: weight.array(dtype), dimensions, self.shape)(self)
 
     def rows(self, ids: Int[Array, "B T"]) -> Float[Array, "B T D"]:
         """Of a table."""

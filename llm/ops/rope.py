@@ -40,10 +40,14 @@ class Spectrum(NamedTuple):
         excess = np.maximum(lengths - self.original_length, 0)
         return excess if self.growth else (excess > 0) & (self.long != self.short).any()
 
+    @property
+    def follows_length(self) -> bool:
+        return bool(self.regime(np.array(np.inf)))
+
     def rotation(self, positions: Int[Array, "B T"], lengths: Array) -> Rotation:
         """Always in float32: bfloat16 cannot tell position 257 from 256."""
         # Left unused, the lengths are never computed, which saves a ring from gathering its rows.
-        fixed = isinstance(self.long, np.ndarray) and not self.regime(np.array(np.inf))
+        fixed = isinstance(self.long, np.ndarray) and not self.follows_length
         frequencies = self.short if fixed else self.frequencies(lengths)
         angles = positions[..., None].astype(jnp.float32) * frequencies
         return Rotation(*(self.magnitude * wave(angles[:, :, None]) for wave in (jnp.cos, jnp.sin)))

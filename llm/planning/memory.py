@@ -4,7 +4,10 @@ A step has two peaks: in the loss, and in the backward pass through the layers. 
 the code of the step, and `tools/check_planner.py` compares them with the compiler's.
 """
 
+import math
 from typing import NamedTuple
+
+import jax
 
 from llm.ops.cross_entropy import ACCELERATOR_CHUNK
 from llm.ops.dispatch import ROUND_SHARE
@@ -28,18 +31,24 @@ class Memory(NamedTuple):
 
 
 def estimate(portion: Portion) -> Memory:
-    (model, _, row, size, muon), strategy = portion.work, portion.strategy
+    (model, _, row, size, muon, adapter, spare), strategy = portion.work, portion.strategy
     state = portion.values(STATE_RULES, lambda w, _: 8 if muon and w.kind == "matrix" else 12)
     weights = 4 * portion.values(WEIGHT_RULES)
     layered = 4 * portion.values(WEIGHT_RULES, lambda _, layered: layered)
     one_layer = portion.values(ACTIVATION_RULES, lambda _, layered: layered) / portion.layers
-    outputs = portion.part("V", len(model.labels) or model.vocab_size)
+    outputs = portion.part("V", model.outputs)
     table, accumulating = outputs * model.width, portion.micro_batches > 1
     gathers = weights < 4 * portion.values(ACTIVATION_RULES)
 
     copies = weights * accumulating + layered * strategy.scan
     if strategy.mesh.data > 1:  # gathered weights, which a scan's only pass can stack in place
         copies += weights - layered * (strategy.scan and not accumulating)
+    copies += spare * size * weights / 4
+    if adapter:
+        frozen = {None: size, "int8": 8.5 / 8, "int4": 4.5 / 8}[adapter.quantize] / 4
+        trained = sum(math.prod(w.shape) for w in jax.tree.leaves(adapter.trained_layout(model)))
+        state, copies = frozen * weights + 12 * trained / strategy.mesh.size, 8 * trained
+        copies, weights, gathers = copies + frozen * layered * strategy.scan, 0, False
     per_token = _Layer(portion)
     kept = portion.layers * portion.tokens * per_token.kept
     targets = strategy.micro_batch_size * portion.part("T", row.targets)

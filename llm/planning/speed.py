@@ -16,7 +16,7 @@ _EXPOSED = 0.3  # of the transfers that can overlap with products
 
 
 def step_seconds(portion: Portion, device: Accelerator) -> float:
-    (model, rows, row, size, _), (mesh, _, remat, _) = portion.work, portion.strategy
+    (model, rows, row, size, _, adapter, _), (mesh, _, remat, _) = portion.work, portion.strategy
     crossings = mesh.across(-(-mesh.size // device.island))
 
     def seconds(count: float, calls: float, axes: Axes, relayed: bool = True) -> float:
@@ -27,7 +27,7 @@ def step_seconds(portion: Portion, device: Accelerator) -> float:
         rate = min(device.fast, slow) if islands > 1 else device.fast
         return (count / rate + calls * device.latency) * (1 - 1 / members)
 
-    flops, attention = training_flops(model, row), attention_flops(model, row)
+    flops, attention = training_flops(model, row, bool(adapter)), attention_flops(model, row)
     if mesh.context > 1:
         flops, attention = flops + (_RING_SLOWDOWN - 1) * attention, _RING_SLOWDOWN * attention
     again = {"none": 0, "matmuls": attention, "full": flops}[remat] / 3
@@ -35,7 +35,7 @@ def step_seconds(portion: Portion, device: Accelerator) -> float:
     products = rows * (flops + again) / mesh.size / (device.flops * efficiency)
 
     passes = 3 if remat == "full" else 2
-    moved = portion.micro_batches * (2 * size + 4)  # two gathers, and a gradient
+    moved = portion.micro_batches * (2 * size + 4 * (not adapter))  # two gathers, and a gradient
     dense = portion.values(ACTIVATION_RULES, lambda w, _: "E" not in w.dimensions)
     sparse = portion.values(ACTIVATION_RULES) - dense
     layers = portion.micro_batches * portion.layers
@@ -46,7 +46,7 @@ def step_seconds(portion: Portion, device: Accelerator) -> float:
         + seconds(moved * sparse, 0, ("fsdp", "context"))
         + seconds(visits * keys * turns, layers * turns, ("context",), relayed=False)
     )
-    blocking = seconds(8 * portion.values(WEIGHT_RULES), 2, ("data",))
+    blocking = seconds(8 * portion.values(WEIGHT_RULES) * (not adapter), 2, ("data",))
     blocking += seconds(4 * passes * visits * model.width, 2 * passes * layers, ("tensor",))
     if model.experts:
         routed = visits * model.experts.active * ROUND_SHARE * model.width

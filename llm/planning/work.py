@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from llm.model.config import ModelConfig, Remat
+from llm.model.lora import Adapter
 from llm.model.transformer import layout_of
 from llm.model.weights import Weight, flatten
 from llm.sharding import ACTIVATION_RULES, MeshConfig, Rules, resolve
@@ -21,6 +22,9 @@ class Work(NamedTuple):
     value_bytes: int = 2
     """Of an activation."""
     muon: bool = False
+    adapter: Adapter | None = None
+    copies: int = 0
+    """Of the trained weights, rounded, that the objective keeps."""
 
 
 class Strategy(NamedTuple):

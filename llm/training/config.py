@@ -10,8 +10,11 @@ from llm.checkpoint.series import CheckpointConfig
 from llm.config import Config, Count, Seed
 from llm.data.config import DataConfig, TokenizerConfig, TokenizerOrPath
 from llm.model.config import DType, ModelConfig
+from llm.model.lora import Lora
 from llm.model.rescaling import Rescaling
-from llm.objectives.supervised import LanguageModel, Objective
+from llm.objectives.kinds import Objective
+from llm.objectives.policy import Policy
+from llm.objectives.supervised import LanguageModel
 from llm.ops.attention import Backend
 from llm.sharding import MeshConfig
 from llm.training.evaluation import EvaluationConfig
@@ -62,6 +65,8 @@ class RunConfig(Config):
     model: ModelConfig = ModelConfig()
     tokenizer: TokenizerOrPath = TokenizerConfig()
     objective: Objective = LanguageModel()
+    lora: Lora | None = None
+    """Trains adapters, and leaves the weights of `init_from` as they are."""
     optimizer: Optimizer = AdamW()
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
@@ -83,6 +88,33 @@ class RunConfig(Config):
             raise ValueError("init_from brings its own model and tokenizer; set only model.dropout")
         if self.rope and not self.init_from:
             raise ValueError("rope goes with init_from; a new model takes model.position.scaling")
+        if self.lora and not self.init_from:
+            raise ValueError("lora adapts a trained model; name it in init_from")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _suits_the_objective(self) -> Self:
+        objective, train = self.objective, self.train
+        if getattr(objective, "valid_fraction", 0) and self.data.valid:
+            raise ValueError("give either data.valid or objective.valid_fraction")
+        if isinstance(objective, Policy):
+            if train.batch_size % objective.group_size:
+                raise ValueError(
+                    f"train.batch_size ({train.batch_size}) counts replies, so it must be a "
+                    f"multiple of objective.group_size ({objective.group_size})"
+                )
+            if objective.max_new_tokens >= train.seq_len:
+                raise ValueError(
+                    f"train.seq_len ({train.seq_len}) must hold a prompt and "
+                    f"objective.max_new_tokens ({objective.max_new_tokens})"
+                )
+        if objective.learning_rates and self.init_from:  # those of pretraining would wreck it
+            usual = {
+                "learning_rate": objective.learning_rates[bool(self.lora)],
+                "weight_decay": 0.0,
+            }
+            unset = {k: v for k, v in usual.items() if k not in self.optimizer.model_fields_set}
+            vars(self).update(optimizer=self.optimizer.model_copy(update=unset))
         return self
 
 

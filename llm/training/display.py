@@ -33,8 +33,10 @@ class Display:
     def show(self, row: Row) -> None:
         step, now = int(row["step"]), time.monotonic()
         left = (now - self._started) / (step - self._first) * (self._steps - step)
+        names: list[str] = [name for name in ("reward", "kl", "length") if name in row] or ["loss"]
+        names += ["accuracy", "margin"] * ("margin" in row)
         line = (
-            f"step {step}/{self._steps}  loss {row['loss']:.3f}  "
+            f"step {step}/{self._steps}  {''.join(f'{name} {row[name]:.3f}  ' for name in names)}"
             f"{row['tokens_per_second']:,.0f} tokens/s  {row['utilisation']:.0%} of peak  "
             f"{datetime.timedelta(seconds=round(left))} left"
         )

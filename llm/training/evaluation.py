@@ -2,14 +2,14 @@
 
 import jax
 
+from llm import hardware
 from llm.config import Count
 from llm.data.tokenizer import Tokenizer
 from llm.evaluate.suite import Suite, Trial
 from llm.inference.model import Model
 from llm.model.config import Execution
-from llm.model.transformer import Transformer, layout_of
+from llm.model.transformer import Transformer
 from llm.model.weights import Params
-from llm.sharding import WEIGHT_RULES, place
 
 
 class EvaluationConfig(Suite):
@@ -19,11 +19,12 @@ class EvaluationConfig(Suite):
     """The last step is always evaluated."""
 
 
-def for_inference(model: Transformer, params: Params, tokenizer: Tokenizer) -> Model:
-    """On the current mesh."""
+def for_inference(model: Transformer, running: Params, tokenizer: Tokenizer) -> Model:
+    """On the current mesh. A CPU's lanes would each read all weights, so one stands for all."""
     plain = Execution(dtype=model.execution.dtype, attention=model.execution.attention)
-    transformer = Transformer(model.config, plain)
-    return Model(transformer, _rounded(transformer, params), tokenizer, jax.sharding.get_mesh())
+    mesh = None if hardware.cpu_lanes() else jax.sharding.get_mesh()
+    params = running if mesh else jax.tree.map(lambda x: x.addressable_data(0), running)
+    return Model(Transformer(model.config, plain), params, tokenizer, mesh)
 
 
 def evaluate(trials: list[Trial], model: Model) -> dict[str, float]:
@@ -33,13 +34,3 @@ def evaluate(trials: list[Trial], model: Model) -> dict[str, float]:
         name, key = (trial.name, "score") if "score" in result else ("loss", "loss")
         row[f"eval_{name}_{trial.length}"] = result[key]
     return row
-
-
-@jax.jit(static_argnums=0)
-def _rounded(model: Transformer, params: Params) -> Params:
-    dtype = model.execution.dtype
-    return jax.tree.map(
-        lambda x, w: place(x.astype(w.dtype(dtype)), w.spec(WEIGHT_RULES)),
-        params,
-        layout_of(model.config),
-    )

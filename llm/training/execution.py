@@ -1,6 +1,7 @@
 """Chooses how to run a job wherever the run file leaves it open, and refuses what cannot run."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,10 +11,15 @@ from jax.sharding import Mesh
 
 from llm import hardware
 from llm.accelerators import Accelerator
+from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.model.config import Execution, ModelConfig
 from llm.model.cost import parameter_count
-from llm.model.transformer import Transformer
+from llm.model.lora import Adapter
+from llm.model.quantization import Kind
+from llm.model.transformer import Transformer, new_parts
+from llm.objectives.policy import Policy
+from llm.objectives.preference import Dpo
 from llm.ops.attention import WHOLE_ROWS_ONLY
 from llm.planning import memory
 from llm.planning.search import Option, Wishes, divisors, rank, undivided
@@ -39,10 +45,25 @@ class Plan(NamedTuple):
         return f"{kind}, {self.trainer.model.execution.dtype}, {self.strategy}"
 
 
-def work_of(config: RunConfig, model: ModelConfig, dtype: str) -> Work:
-    row = config.objective.row_shape(config.train.seq_len)
-    size = 4 if dtype == "float32" else 2
-    return Work(model, config.train.batch_size, row, size, config.optimizer.type == "muon")
+def work_of(config: RunConfig, model: ModelConfig, dtype: str, adapter: Adapter | None) -> Work:
+    objective, size = config.objective, 4 if dtype == "float32" else 2
+    row, muon = objective.row_shape(config.train.seq_len), config.optimizer.type == "muon"
+    # The reference, and in RL the rounded weights that sample.
+    copies = 2 if isinstance(objective, Policy) else int(isinstance(objective, Dpo))
+    return Work(model, config.train.batch_size, row, size, muon, adapter, copies)
+
+
+def adapter_for(
+    config: RunConfig, base: ModelConfig, model: ModelConfig, quantized: Kind | None = None
+) -> Adapter | None:
+    """`base` is the model of `init_from`, whose weights may be `quantized` already."""
+    if not (lora := config.lora):
+        return None
+    if quantized and lora.quantize not in (None, quantized):
+        raise UserError(f"{config.init_from} is quantized to {quantized}; leave out lora.quantize")
+    settings = dict(lora) | {"quantize": quantized or lora.quantize}
+    more = {"base": config.init_from, "dtype": _dtype(config), "heads": new_parts(base, model)}
+    return Adapter.parse(settings | more)
 
 
 def wishes_of(config: RunConfig) -> Wishes:
@@ -55,20 +76,23 @@ def wishes_of(config: RunConfig) -> Wishes:
     )
 
 
-def trainer_for(config: RunConfig, model: ModelConfig, dtype: Any, strategy: Strategy) -> Trainer:
+def trainer_for(config: RunConfig, work: Work, dtype: Any, strategy: Strategy) -> Trainer:
     execution = Execution(
         dtype=dtype, attention=config.attention, scan=strategy.scan, remat=strategy.remat
     )
-    transformer, micro = Transformer(model, execution), strategy.micro_batch_size
-    return Trainer(transformer, config.objective, config.optimizer, micro)
+    transformer, micro = Transformer(work.model, execution), strategy.micro_batch_size
+    return Trainer(transformer, config.objective, config.optimizer, micro, work.adapter)
 
 
-def plan(config: RunConfig, model: ModelConfig) -> Plan:
-    dtype = config.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if hardware.has_bfloat16() else "float32"
-    device = hardware.accelerator()
-    best = _best(work_of(config, model, dtype), device, _suited(wishes_of(config), model))
+def plan(
+    config: RunConfig,
+    model: ModelConfig,
+    adapter: Adapter | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> Plan:
+    dtype, device = _dtype(config), hardware.accelerator()
+    work = work_of(config, model, dtype, adapter)
+    best = _best(work, device, _suited(wishes_of(config), model))
     lanes = hardware.cpu_lanes()[: best.strategy.mesh.size]
     if (least := best.memory.state * 4 / 3) > device.memory:
         raise UserError(
@@ -77,7 +101,16 @@ def plan(config: RunConfig, model: ModelConfig) -> Plan:
             "shrink the model or add devices"
         )
     mesh = build_mesh(best.strategy.mesh, lanes or hardware.devices())
-    return Plan(mesh, trainer_for(config, model, dtype, best.strategy), best.strategy, device)
+    trainer = trainer_for(config, work, dtype, best.strategy)
+    if tokenizer:
+        trainer = dataclasses.replace(trainer, objective=config.objective.knowing(tokenizer, model))
+    return Plan(mesh, trainer, best.strategy, device)
+
+
+def _dtype(config: RunConfig) -> str:
+    if config.dtype != "auto":
+        return config.dtype
+    return "bfloat16" if hardware.has_bfloat16() else "float32"
 
 
 def announce(plan: Plan) -> None:
@@ -101,7 +134,8 @@ def advice_on_memory(config: RunConfig, plan: Plan) -> Iterator[None]:
 
 
 def _remedy(config: RunConfig, plan: Plan) -> str:
-    work = work_of(config, plan.trainer.model.config, plan.trainer.model.execution.dtype)
+    model = plan.trainer.model
+    work = work_of(config, model.config, model.execution.dtype, plan.trainer.adapter)
     used = memory.estimate(Portion(work, plan.strategy)).total
     # A CPU's lanes are not the user's to choose.
     mesh = plan.strategy.mesh if hardware.cpu_lanes() else None

@@ -22,6 +22,10 @@ class Share(NamedTuple):
         rows = {row for index in parts if index for row in range(batch_size)[index[0]]}
         return cls(tuple(sorted(rows)), batch_size)
 
+    @property
+    def whole(self) -> Self:
+        return self._replace(rows=tuple(range(self.batch_size)))
+
 
 def to_devices(batch: Batch, share: Share | None = None) -> Batch:
     """`batch` holds the rows of `share`, or all. Call under a mesh."""

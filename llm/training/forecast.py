@@ -10,7 +10,7 @@ from llm.data.tokenizer import load_tokenizer
 from llm.errors import UserError
 from llm.model import cost
 from llm.model.config import ModelConfig
-from llm.objectives.supervised import default_objective
+from llm.objectives.base import USUAL
 from llm.planning.search import Option, rank
 from llm.training import execution
 from llm.training.config import RunConfig, load_config
@@ -36,12 +36,15 @@ def plan(
     if compile and device != accelerators.ACCELERATORS["h100"]:
         raise UserError(f"only h100 can be compiled for, not {hardware}")
     config = source if isinstance(source, RunConfig) else _config(source, devices, overrides)
-    model, dtype = _model(config), "float32" if config.dtype == "float32" else "bfloat16"
-    work = execution.work_of(config, model, dtype)
+    dtype = "float32" if config.dtype == "float32" else "bfloat16"
+    base = architecture(config.init_from) if config.init_from else config.model
+    model = _fitted(config, base)
+    adapter = execution.adapter_for(config.model_copy(update={"dtype": dtype}), base, model)
+    work = execution.work_of(config, model, dtype, adapter)
     options = rank(work, device, devices, execution.wishes_of(config))
     best, active = options[0], cost.active_parameter_count(model)
-    step_tokens = config.train.batch_size * config.train.seq_len
-    step_flops = config.train.batch_size * cost.training_flops(model, work.row)
+    step_tokens = config.train.batch_size * max(config.train.seq_len, work.row.length)
+    step_flops = config.train.batch_size * cost.training_flops(model, work.row, bool(adapter))
     tokens, optimal = config.train.steps * step_tokens, TOKENS_PER_PARAMETER * active
     hours_a_token = devices * best.seconds / step_tokens / 3600
 
@@ -77,7 +80,7 @@ def plan(
         "ranking": [described(option) for option in options[:_SHOWN] if option.fits],
     }
     if compile:
-        result = rehearse(config, model, dtype, best.strategy)
+        result = rehearse(config, work, dtype, best.strategy)
         figures["compiled"] = {
             "memory_bytes": result.memory,
             "fits": result.memory <= device.memory,
@@ -100,14 +103,13 @@ def _config(source: str | os.PathLike[str], devices: int, overrides: Iterable[st
         "run_dir": "unused",
         "data": {"train": "unused"},
         "init_from": name,
-        "objective": default_objective(model),
+        "objective": USUAL[model.type][0],
         "train": {"batch_size": devices, "seq_len": min(model.max_length or 4096, 4096)},
     }
     return RunConfig.overridden(values, overrides, name)
 
 
-def _model(config: RunConfig) -> ModelConfig:
-    model = architecture(config.init_from) if config.init_from else config.model
+def _fitted(config: RunConfig, model: ModelConfig) -> ModelConfig:
     tokenizer = config.tokenizer
     if model.vocab_size or not tokenizer.path:
         return fitted(config, model, model.vocab_size or tokenizer.wanted_size)

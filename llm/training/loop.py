@@ -23,19 +23,23 @@ from llm.errors import Damaged, Diverged, Interrupted, UserError
 from llm.evaluate.suite import Trial
 from llm.files import location
 from llm.model.cost import parameter_count, training_flops
+from llm.objectives.base import OnDialogues
+from llm.objectives.policy import Policy
+from llm.objectives.preference import Dpo
 from llm.training import evaluation, execution, resume, run_folder, signals
 from llm.training.config import RunConfig
 from llm.training.display import Display
-from llm.training.feeding import to_devices
 from llm.training.job import Job, prepare
 from llm.training.metrics import Row, as_row
+from llm.training.online import Online
 from llm.training.run_folder import RunFolder
-from llm.training.step import State
-from llm.training.validation import Validator
+from llm.training.scored import Scored
+from llm.training.supply import Supply
 
 log = logging.getLogger(__name__)
 
 _PROFILED = range(3, 6)  # counted from this start; the first steps include set-up
+_SUPPLIES: dict[type, type[Supply]] = {Dpo: Scored, Policy: Online, object: Supply}
 
 
 class Result(NamedTuple):
@@ -81,13 +85,14 @@ def _train(
         check_lock = run_folder.lock(run_dir, stack)
         if any(survey(run_dir)):
             raise UserError(f"another job has just written to {run_dir}; start this one again")
-    job, poll = loop.job, to_the_end.enter_context(signals.deferred())
+    job = loop.job
     folder = RunFolder(run_dir, config.checkpoint, job.steps_done, check_lock, stack)
     if job.resumed and job.steps_done == config.train.steps:
         log.info("the run is finished; raise train.steps to extend it")
         return Result(job.resumed.folder, folder.last)
     with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(config, job.plan):
-        loop.run(folder, poll)
+        loop.begin(folder)
+        loop.run(folder, to_the_end.enter_context(signals.deferred()))
     return Result(folder.series.folder(config.train.steps), folder.last)
 
 
@@ -107,6 +112,7 @@ class _Loop:
     def __init__(self, job: Job) -> None:
         self.job, trainer = job, job.plan.trainer
         self.clock = self.slowest = 0.0
+        self.baseline: Row = {}
         peak = hardware.peak_flops(trainer.model.execution.dtype)
         with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(job.config, job.plan):
             hosts.barrier()  # the first collective waits only briefly for latecomers
@@ -115,27 +121,41 @@ class _Loop:
             if job.steps_done == job.config.train.steps:
                 return
             size = parameter_count(trainer.model.config)
-            log.info("%s parameters, %s training tokens", f"{size:,}", f"{job.tokens:,}")
+            tokens = sum(data.tokens for data, _ in job.corpus.train)
+            log.info("%s parameters, %s training tokens", f"{size:,}", f"{tokens:,}")
+            if trainer.adapter:
+                trained = sum(x.size for x in jax.tree.leaves(self.state.params))
+                log.info("training %s parameters beside them", f"{trained:,}")
             execution.announce(job.plan)
-            started, batch = time.perf_counter(), job.batches[0]
+            kind = next(s for k, s in _SUPPLIES.items() if isinstance(trainer.objective, k))
+            self.supply = kind(job, self.state)
+            started, batch = time.perf_counter(), self.supply.example()
             with hosts.watched("compiling", hosts.SLOW):
-                self.step = trainer.compile(self.state, to_devices(batch, job.share))
+                self.step = trainer.compile(self.state, batch)
         log.info("compiled in %.1f s", time.perf_counter() - started)
-        self.validate = job.validation and Validator(
-            trainer, job.validation, job.share, job.tokenizer
-        )
-        flops = job.share.batch_size * training_flops(trainer.model.config, batch.row_shape)
-        self.ideal_seconds = flops / peak
+        flops = training_flops(job.model, batch.row_shape, bool(trainer.adapter))
+        self.ideal_seconds = job.config.train.batch_size * flops / peak
 
-    def run(self, folder: RunFolder, poll: signals.Poll) -> None:
-        job, config = self.job, self.job.config
-        done, last = job.steps_done, config.train.steps
+    def begin(self, folder: RunFolder) -> None:
+        """What comes before the first step. A signal may end it at once, since nothing is lost."""
+        job, done = self.job, self.job.steps_done
         if done:
             log.info("resuming after step %d", done)
+        if reason := self.supply.objection(folder.last):
+            raise Diverged(reason)
+        self.supply.start(self.state, folder)
         # What does not fit should fail now, and not with steps unsaved.
         longest = [trial for trial in job.trials if trial.length == job.trials[-1].length]
         for name, value in self._evaluate(longest[:2]).items():
             log.info("step %d  %s %.4f", done, name, value)
+        if job.held_out and isinstance(job.config.objective, OnDialogues) and not done:
+            baseline = self.supply.validate(self.state)
+            log.info("step 0  %s", "  ".join(f"{k} {v:.4f}" for k, v in baseline.items()))
+            self.baseline = {f"initial_{name}": value for name, value in baseline.items()}
+
+    def run(self, folder: RunFolder, poll: signals.Poll) -> None:
+        job, config = self.supply.job, self.job.config
+        done, last = job.steps_done, config.train.steps
         steps = grain.MapDataset.range(done + 1, last + 1)
         batches = prefetched(steps.map(lambda step: job.batches[config.train.batch_of(step) - 1]))
         with contextlib.closing(Display(done, last)) as display, contextlib.ExitStack() as trace:
@@ -160,7 +180,7 @@ class _Loop:
                         report(previous())
                     folder.series.raise_if_failed()
                     stopping = signalled()
-                    validating = self.validate and (
+                    validating = job.held_out and (
                         step == last or step % config.validation.every == 0
                     )
                     evaluating = config.evaluate and (
@@ -168,19 +188,23 @@ class _Loop:
                     )
                     saving = stopping or step == last or step % config.checkpoint.every == 0
                     traced = config.profile and step - done == _PROFILED[-1]
-                    if not (validating or evaluating or saving or traced):
+                    online = isinstance(self.supply, Online)  # whose next batch waits anyway
+                    if not (validating or evaluating or saving or traced or online):
                         continue
                     row, unread = unread(), None
+                objection = self.supply.objection(row)
                 if traced:
                     trace.close()
-                if self.validate and validating:
-                    row |= self.validate(self.state.params)
+                if validating:
+                    row |= self.supply.validate(self.state)
                 if evaluating and (step == last or not stopping):
                     row |= self._evaluate(job.trials)
                 report(row)
-                if saving:
+                if saving or objection:
                     with hosts.watched(f"saving step {step}", hosts.SLOW):
                         self._save(step, folder)
+                if objection:
+                    raise Diverged(objection)
                 if stopping and step < last:
                     raise Interrupted(stopping, f"saved step {step}; run again to resume")
                 self.clock = time.perf_counter()
@@ -189,20 +213,25 @@ class _Loop:
         """Start a step. The result waits for it, and gives its row."""
         config, started = self.job.config, time.perf_counter()
         with hosts.watched(f"reading the batch of step {step}"):
-            batch = next(batches)
+            data = next(batches)
+        batch, updates, known = self.supply.lesson(step, data, self.state)
         waited = time.perf_counter() - started
         optimizer = config.optimizer
         rate = optimizer.learning_rate * optimizer.schedule.factor(step, config.train.steps)
-        self.state, figures = self.step(self.state, to_devices(batch, self.job.share), rate)
+        self.state, figures = self.step(self.state, batch, rate)
+        for _ in range(1, updates):  # the figures are the first update's, where nothing is clipped
+            self.state, later = self.step(self.state, batch, rate)
+            figures["clip_fraction"] = later["clip_fraction"]
 
         def read() -> Row:
-            row = as_row(jax.device_get(figures))
+            row = self.supply.reported(as_row(jax.device_get(figures)) | known)
             for name, value in row.items():
                 if not math.isfinite(value):
                     raise self._diverged(step, f"{name} is {value}")
             began, self.clock = self.clock, time.perf_counter()
             seconds, tokens = self.clock - began, row.pop("tokens")
             self.slowest = max(self.slowest, seconds)
+            used = tokens / batch.weights.size if config.objective.ragged else 1
             return {
                 "step": step,
                 "batch": config.train.batch_of(step),
@@ -210,8 +239,9 @@ class _Loop:
                 **row,
                 "learning_rate": rate,
                 "tokens_per_second": tokens / seconds,
-                "utilisation": self.ideal_seconds / seconds,
+                "utilisation": updates * used * self.ideal_seconds / seconds,
                 "data_wait_seconds": waited,
+                **(self.baseline if step == 1 else {}),
             }
 
         return read
@@ -219,22 +249,22 @@ class _Loop:
     def _evaluate(self, trials: list[Trial]) -> Row:
         if not trials:
             return {}
-        model, tokenizer = self.job.plan.trainer.model, self.job.tokenizer
-        return evaluation.evaluate(
-            trials, evaluation.for_inference(model, self.state.params, tokenizer)
-        )
+        trainer, tokenizer = self.job.plan.trainer, self.job.tokenizer
+        model = evaluation.for_inference(trainer.model, trainer.running(self.state), tokenizer)
+        return evaluation.evaluate(trials, model)
 
     def _save(self, step: int, folder: RunFolder) -> None:
-        if not _is_finite(self.state):  # the loss was taken before the update
+        if not _is_finite(self.state[:2]):  # the loss was taken before the update
             raise self._diverged(step, "the update is not finite")
         job = self.job
         write = functools.partial(
             start_writing,
-            model=job.plan.trainer.model.config,
+            model=job.model,
             tokenizer=job.tokenizer,
-            trees=self.state._asdict(),
+            trees={name: tree for name, tree in self.state._asdict().items() if tree},
+            adapter=job.plan.trainer.adapter,
             step=step,
-            run=job.record,
+            run=self.supply.record,
         )
         folder.save(step, write)
 
@@ -248,5 +278,5 @@ class _Loop:
 
 
 @jax.jit
-def _is_finite(state: State) -> jax.Array:
+def _is_finite(state: Any) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state)]).all()

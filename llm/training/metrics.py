@@ -18,6 +18,7 @@ LOGS = _ROWS, _DISCARDED = "metrics.jsonl", "metrics.discarded.jsonl"
 _BOARD, _PLOT = "tensorboard", "loss.png"
 OUTPUTS = *LOGS, _BOARD, _PLOT
 _PLOT_INTERVAL = 60  # seconds
+_OF_ROLLOUTS = "reward", "kl", "entropy", "length", "truncated"
 
 
 def as_row(figures: dict[str, np.ndarray]) -> Row:
@@ -67,19 +68,26 @@ class MetricsLog:
         from matplotlib.figure import Figure  # slow to import
 
         self._plotted = time.monotonic()
-        keys = ("step", "loss", "valid_loss")
-        rows = ([row.get(key, np.nan) for key in keys] for _, row in _rows(self._path))
-        steps, train, valid = np.fromiter(rows, (float, 3)).T
-        if not len(steps):
+        if not (first := next((row for _, row in _rows(self._path) if row), None)):
             return
-        figure = Figure(figsize=(8, 4.5), layout="constrained")
-        axes = figure.subplots()
-        axes.plot(steps, train, linewidth=0.8, label="training")
-        if (known := ~np.isnan(valid)).any():
-            axes.plot(steps[known], valid[known], "o-", markersize=4, label="validation")
-        axes.set(xlabel="step", ylabel="loss (nats a token)")
-        axes.grid(alpha=0.3)
-        axes.legend()
+        names = ["loss", "accuracy", "margin"] if "margin" in first else ["loss"]
+        names = [n for n in _OF_ROLLOUTS if n in first] if "kl" in first else names
+        names[1:1] = [name for name in first if name.startswith("reward_")]
+        keys = ["step", *names, *(f"valid_{name}" for name in names)]
+        rows = ([row.get(key, np.nan) for key in keys] for _, row in _rows(self._path))
+        table = dict(zip(keys, np.fromiter(rows, (float, len(keys))).T, strict=True))
+        figure = Figure(figsize=(8, max(4.5, 1.8 * len(names))), layout="constrained")
+        panels = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+        for axes, name in zip(panels, names, strict=True):
+            axes.plot(table["step"], table[name], linewidth=0.8, label="training")
+            valid = np.append(first.get(f"initial_valid_{name}", np.nan), table[f"valid_{name}"])
+            if (known := ~np.isnan(valid)).any():
+                steps = np.append(0, table["step"])[known]
+                axes.plot(steps, valid[known], "o-", markersize=4, label="validation")
+            axes.set(ylabel="loss (nats a token)" if names == ["loss"] else name)
+            axes.grid(alpha=0.3)
+        panels[0].legend()
+        panels[-1].set(xlabel="step")
         figure.savefig(picture := io.BytesIO(), dpi=120)
         write_atomically(self._path.with_name(_PLOT), picture.getvalue())
 

@@ -14,8 +14,7 @@ from jax.sharding import Mesh
 from llm.accelerators import ACCELERATORS
 from llm.cluster.membership import has_cuda
 from llm.errors import UserError
-from llm.model.config import ModelConfig
-from llm.planning.work import Strategy
+from llm.planning.work import Strategy, Work
 from llm.sharding import build_mesh, spec
 from llm.training.config import RunConfig
 from llm.training.execution import trainer_for
@@ -44,18 +43,19 @@ class Rehearsal(NamedTuple):
     seconds: float
 
 
-def rehearse(config: RunConfig, model: ModelConfig, dtype: str, strategy: Strategy) -> Rehearsal:
-    trainer = trainer_for(config, model, dtype, strategy)
+def rehearse(config: RunConfig, work: Work, dtype: str, strategy: Strategy) -> Rehearsal:
+    trainer = trainer_for(config, work, dtype, strategy)
     mesh = build_mesh(strategy.mesh, h100s(strategy.mesh.size))
-    row, started = config.objective.row_shape(config.train.seq_len), time.perf_counter()
+    started = time.perf_counter()
 
     def blank(length: int, dtype: str) -> jax.ShapeDtypeStruct:
         shape = config.train.batch_size, length
         return jax.ShapeDtypeStruct(shape, dtype, sharding=spec("BT", shape))
 
     with jax.set_mesh(mesh):
-        batch = row.batch(blank, noisy=model.dropout > 0)
+        batch = work.row.batch(blank, work.model.dropout > 0 and config.objective.takes_dropout)
         step: Any = trainer.compile(trainer.abstract_state(), batch)
+    step = step.compiled
     sizes = step.memory_analysis()
     return Rehearsal(
         sizes.argument_size_in_bytes + sizes.temp_size_in_bytes,

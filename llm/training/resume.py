@@ -9,7 +9,6 @@ from llm.checkpoint.series import survey
 from llm.checkpoint.tensors import Source
 from llm.cluster import hosts
 from llm.config import leaves
-from llm.data.store import TokenStore
 from llm.errors import UserError
 from llm.training.config import RunConfig
 
@@ -21,12 +20,14 @@ _FIXED = (
     "tokenizer.vocab_size",
     "init_from",
     "rope.",
+    "lora.",
     "objective.",
     "optimizer.",
     "train.batch_size",
     "train.seq_len",
     "seed",
 )
+_FREE = "objective.kl_limit", "objective.sample_every"
 
 
 def starting_points(run_dir: Path, from_step: int | None) -> list[Checkpoint]:
@@ -44,10 +45,9 @@ def starting_points(run_dir: Path, from_step: int | None) -> list[Checkpoint]:
     return chosen
 
 
-def record(config: RunConfig, mixture: list[tuple[TokenStore, float]]) -> dict[str, Any]:
-    """What a checkpoint keeps of its run."""
-    data = [[store.digest, weight] for store, weight in mixture]
-    return {"config": config.model_dump(mode="json"), "data": data}
+def record(config: RunConfig, mixture: list[tuple[str, float]]) -> dict[str, Any]:
+    """What a checkpoint keeps of its run. `mixture` holds each source's digest and weight."""
+    return {"config": config.model_dump(mode="json"), "data": list(map(list, mixture))}
 
 
 def saved_config(checkpoint: Checkpoint) -> RunConfig:
@@ -66,7 +66,7 @@ def check_config(config: RunConfig, checkpoint: Checkpoint) -> None:
         for key in before | after
         if before.get(key) != after.get(key)
     }
-    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+    if fixed := [text for k, text in changes.items() if k.startswith(_FIXED) and k not in _FREE]:
         raise refusal(checkpoint, "; ".join(fixed))
     if config.train.steps < step:
         raise UserError(

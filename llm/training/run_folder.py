@@ -15,8 +15,8 @@ from llm.files import make_folder, write_atomically
 from llm.training import metrics
 from llm.training.metrics import MetricsLog, Row
 
-TOKENS, _PROFILE, _JOB = "tokens", "profile", ".job"
-OUTPUTS = (*series.OUTPUTS, *metrics.OUTPUTS, TOKENS, _PROFILE)
+TOKENS, REFERENCE, _ROLLOUTS, _PROFILE, _JOB = "tokens", "reference", "rollouts", "profile", ".job"
+OUTPUTS = (*series.OUTPUTS, *metrics.OUTPUTS, TOKENS, REFERENCE, _ROLLOUTS, _PROFILE)
 
 
 def lock(run_dir: Path, stack: contextlib.ExitStack) -> Callable[[], None]:
@@ -67,6 +67,10 @@ class RunFolder:
         self.last = row
         if self._metrics:
             self._metrics.write(row)
+
+    def keep_rollouts(self, step: int, text: str) -> None:
+        if self._metrics:
+            write_atomically(self._mirror.folder / _ROLLOUTS / f"{step:08}.jsonl", text.encode())
 
     def save(self, step: int, start_writing: Callable[[Path], Callable[[], None]]) -> None:
         if self._metrics:  # first, so that no checkpoint is ever ahead of the rows

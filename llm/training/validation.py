@@ -7,40 +7,35 @@ import math
 import grain
 import jax
 
-from llm import hardware
 from llm.cluster import hosts
 from llm.data.batches import prefetched
 from llm.data.tokenizer import Tokenizer
-from llm.model.weights import Params
+from llm.objectives.supervised import LanguageModel
 from llm.tokens import Batch
 from llm.training.feeding import Share, to_devices
-from llm.training.step import Trainer
+from llm.training.step import State, Trainer
 
 
 class Validator:
     def __init__(
         self, trainer: Trainer, batches: grain.MapDataset[Batch], share: Share, tokenizer: Tokenizer
     ) -> None:
-        self._evaluate = jax.jit(trainer.evaluate, compiler_options=hardware.compiler_options())
+        self._evaluate = jax.jit(trainer.evaluate, compiler_options=trainer.compiler_options)
         self._batches, self._share, self._tokenizer = batches, share, tokenizer
-        self._predicts_all = trainer.model.config.type == "decoder"
+        self._objective = trainer.objective
 
-    def __call__(self, params: Params) -> dict[str, float]:
-        nats = correct = weight = 0.0
+    def __call__(self, state: State) -> dict[str, float]:
+        totals, weight = dict.fromkeys(self._objective.validated, 0.0), 0.0
         batches = prefetched(self._batches)
         for _ in range(len(self._batches)):
             with hosts.watched("validating", hosts.SLOW):
-                sums = jax.device_get(
-                    self._evaluate(params, to_devices(next(batches), self._share))
-                )
-            nats += float(sums.metrics["loss"])
-            correct += float(sums.metrics["accuracy"])
+                batch = to_devices(next(batches), self._share)
+                sums = jax.device_get(self._evaluate(state.params, batch, state.frozen))
+            totals = {name: total + float(sums.metrics[name]) for name, total in totals.items()}
             weight += float(sums.weight)
-        metrics = (
-            {"valid_loss": nats / weight, "valid_accuracy": correct / weight} if weight else {}
-        )
-        if self._predicts_all and self._bytes:
-            metrics["valid_bits_per_byte"] = nats / math.log(2) / self._bytes
+        metrics = {f"valid_{name}": total / weight for name, total in totals.items() if weight}
+        if isinstance(self._objective, LanguageModel) and self._bytes:
+            metrics["valid_bits_per_byte"] = totals["loss"] / math.log(2) / self._bytes
         return metrics
 
     @functools.cached_property

@@ -58,7 +58,7 @@ KINDS = {
 
 
 def rows_of(objective, path, length=16):
-    store = open_store([File(path, columns=objective.columns)], TOKENIZER)
+    store = open_store([File(path, columns=objective.columns(16))], TOKENIZER)
     return objective.rows(store, length, TOKENIZER, tiny_model()[0].config)
 
 

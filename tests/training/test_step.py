@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from llm.objectives.supervised import LanguageModel, Sums
+from llm.objectives.base import Sums
+from llm.objectives.supervised import LanguageModel
 from llm.sharding import STATE_RULES, MeshConfig, build_mesh, spec
 from llm.tokens import Batch, Tokens
 from llm.training.feeding import to_devices

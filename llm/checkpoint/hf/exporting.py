@@ -25,12 +25,23 @@ _NEED_NOT_SURVIVE = ("dropout", "max_length", "pooler", "experts.balance_loss", 
 def write(
     folder: Path, model: ModelConfig, tokenizer: Tokenizer, tensors: Mapping[str, Tensor]
 ) -> None:
+    model, family = with_tokenizer(folder, model, tokenizer)
+    ids, dtype = token_ids(tokenizer, model), str(tensors["embedding"].dtype)
+    write_json(folder / "config.json", ids | family.write(model) | {"torch_dtype": dtype})
+    if model.type != "encoder" and model.head != "score":
+        generation = tokenizer.settings("generation_config.json") or ids
+        write_json(folder / "generation_config.json", generation)
+    _write_shards(folder, mapping.exported(list(mapping.links(family, model)), tensors))
+
+
+def with_tokenizer(
+    folder: Path, model: ModelConfig, tokenizer: Tokenizer
+) -> tuple[ModelConfig, Family]:
+    """Finds the model's family, and writes the tokenizer as that needs it."""
     if isinstance(model.position, Rope):
         model = model.replace(position=model.position.portable(model.head_size))
     origin = tokenizer.settings("config.json").get("model_type")
     family = family_of(model, origin)
-    ids = token_ids(tokenizer, model)
-    dtype = str(tensors["embedding"].dtype)
     if not isinstance(tokenizer, IdsOnly):
         own_class = tokenizer.settings("tokenizer_config.json").get("tokenizer_class") or ""
         at_home = family.name == origin or own_class.startswith(family.forced_tokenizer or "?")
@@ -40,11 +51,7 @@ def write(
                 f"tokenizer as its {family.forced_tokenizer}; train with that family's tokenizer"
             )
         write_tokenizer(folder, tokenizer, model, same_family=at_home)
-    write_json(folder / "config.json", ids | family.write(model) | {"torch_dtype": dtype})
-    if model.type != "encoder":
-        generation = tokenizer.settings("generation_config.json") or ids
-        write_json(folder / "generation_config.json", generation)
-    _write_shards(folder, mapping.exported(list(mapping.links(family, model)), tensors))
+    return model, family
 
 
 def family_of(model: ModelConfig, preferred: object = None) -> Family:

@@ -39,6 +39,11 @@ def activation(default: str) -> Key:
     return Key("activation", default, {default: _ACTIVATIONS[default]} | _ACTIVATIONS)
 
 
+def decoder(name: str, tokens: str = "ForCausalLM") -> dict[str, str]:
+    """The classes of a family that has reward models."""
+    return {"tokens": name + tokens, "score": f"{name}ForSequenceClassification"}
+
+
 class Row(NamedTuple):
     """One of their tensors or modules, as ours. `{}` stands for a layer and `{e}` for an expert."""
 
@@ -108,6 +113,10 @@ class Family:
                 values.setdefault(key.ours, key.values[value] if key.values else value)
         for rule in self.rules:
             values |= rule.read(config)
+        if (config.get("architectures") or [""])[0] == self.architectures.get("score"):
+            if config.get("num_labels", len(config.get("id2label", "01"))) != 1:
+                raise ValueError("a decoder that classifies is supported with one label only")
+            values |= {"head": "score", "tie_embeddings": True, "logit_cap": None}
         nested: Json = {}
         for path, value in values.items():
             *parents, last = path.split(".")
@@ -126,4 +135,4 @@ class Family:
             config[name] = value
         for rule in self.rules:
             config |= rule.write(model)
-        return config
+        return config | ({"id2label": {"0": "LABEL_0"}} if model.head == "score" else {})

@@ -27,6 +27,8 @@ def token_ids(tokenizer: Tokenizer, model: ModelConfig) -> Json:
     }
     original = tokenizer.settings("config.json")
     ids = {key: original.get(key, value) for key, value in ids.items()}
+    if model.head == "score" and ids["pad_token_id"] in tokenizer.stop_ids:
+        ids["pad_token_id"] = None  # transformers would score the token before the last
     return ids | ({"decoder_start_token_id": model.start_id} if model.encoder_layers else {})
 
 

@@ -4,6 +4,7 @@ A back end is a module with `objection`, and `attend` or the pair `forward` and 
 Only the pair can serve a row that is split over devices.
 """
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -20,6 +21,7 @@ from llm.errors import UserError
 from llm.ops import trust
 from llm.ops.attention import ring, trial
 from llm.ops.attention.blockwise import ATTENDED
+from llm.ops.attention.branches import InTwoPasses
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.sharding import axes_of, on_each_shard, place, shards
@@ -56,8 +58,8 @@ def attention(
     def on_shard(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
         return way(_choose(backend, split, q, k, mask, scoring), q, k, v, mask, scoring)
 
-    offsets = None if mask.offsets is None else "B"
-    masks = Mask(f"B{t}", f"B{s}", offsets, mask.causal, mask.window, mask.in_ring)  # type: ignore[arg-type]
+    masks = jax.tree.map(lambda _: "B", mask)
+    masks = dataclasses.replace(masks, query_segments=f"B{t}", key_segments=f"B{s}")
     inputs = [f"B{t}N", f"B{s}K", f"B{s}K", masks, "RN"]
     return place(on_each_shard(on_shard, inputs, f"B{t}N")(q, k, v, mask, scoring), "BTN")
 
@@ -84,14 +86,16 @@ def _backward(backend: Any, saved: tuple, doutput: Array) -> tuple:
 _attend.defvjp(_forward, _backward)
 
 
-def _choose(name: str, split: bool, *call: Any) -> Any:
+def _choose(name: str, split: bool, q: Array, k: Array, mask: Mask, scoring: Scoring) -> Any:
+    call = q, k, mask, scoring
     if name == "auto":
         fast = _FASTEST_FIRST.get(hardware.target().platform, ())
         name = next((each for each in fast if not _objection(each, split, *call)), "blockwise")
         _log_once(name)
     elif reason := _objection(name, split, *call):
         raise UserError(f"{name} attention cannot run here: {reason}; use attention: auto")
-    return _module(name)
+    kernel = name in ("hopper", "tpu")
+    return InTwoPasses(_module(name)) if mask.branching and kernel else _module(name)
 
 
 def _objection(

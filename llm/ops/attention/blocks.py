@@ -1,5 +1,6 @@
 """Which blocks of queries meet which blocks of keys."""
 
+import dataclasses
 from typing import NamedTuple, Self
 
 import jax
@@ -18,8 +19,8 @@ def padded(x: Array, block: int) -> Array:
 
 
 def padded_mask(mask: Mask, query_block: int, key_block: int) -> Mask:
-    segments = padded(mask.query_segments, query_block), padded(mask.key_segments, key_block)
-    return Mask(*segments, mask.offsets, mask.causal, mask.window)
+    queries, keys = padded(mask.query_segments, query_block), padded(mask.key_segments, key_block)
+    return dataclasses.replace(mask, query_segments=queries, key_segments=keys)
 
 
 def ranges(
@@ -84,6 +85,7 @@ def _summaries(mask: Mask, query_block: int, key_block: int) -> tuple[_Summary, 
 def _meet(mask: Mask, queries: _Summary, keys: _Summary) -> tuple[Array, Array]:
     """Whether any query may see a key, and whether all see all."""
     least, most = queries.start - keys.end, queries.end - keys.start
-    live = (queries.low <= keys.high) & (queries.high >= keys.low) & mask.in_reach(least, most)
+    related = (mask.trunks(queries.low) <= keys.high) & (queries.high >= keys.low)
+    live = related & mask.in_reach(least, most)
     same = queries.whole & keys.whole & (queries.low == keys.high) & (queries.high == keys.low)
     return live, same & mask.in_reach(least, least) & mask.in_reach(most, most)

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from llm.tokens import BRANCHES
+
 HIDDEN = -1e30
 """The logit of a key that is not seen. It is finite, so a query that sees none gives no NaN."""
 
@@ -24,6 +26,11 @@ class Mask:
     """If set, a key must be fewer than this many places from the query."""
     in_ring: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether queries and keys are in the order of `ring.dealt`."""
+    branching: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether a query also sees the segment from which its own branches off."""
+
+    def trunks(self, segments: Array) -> Array:
+        return segments & -BRANCHES if self.branching else segments
 
     def query_indices(self) -> Int[Array, "B T"]:
         segments = self.query_segments
@@ -46,8 +53,9 @@ class Mask:
     ) -> Array:
         """[B, T, S] from the segments and indices of some queries [B, T] and keys [B, S], [S]."""
         distance = indices[:, :, None] - key_indices
-        same = (segments[:, :, None] == key_segments[:, None]) & (segments[:, :, None] != 0)
-        return same & self.in_reach(distance, distance)
+        own, keys = segments[:, :, None], key_segments[:, None]
+        same = (own == keys) | (self.trunks(own) == keys) if self.branching else own == keys
+        return same & (own != 0) & self.in_reach(distance, distance)
 
     def dense(self) -> Bool[Array, "B T S"]:
         keys = jnp.arange(self.key_segments.shape[1])

@@ -17,6 +17,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from llm.ops.attention.blockwise import ATTENDED
+from llm.ops.attention.branches import merged
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.sharding import on_each_shard
@@ -66,10 +67,7 @@ def _forward(
     backend: Any, q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring
 ) -> tuple[Array, tuple]:
     def visit(rows: Array, total: tuple, keys: tuple, _: None, pair: Mask) -> tuple:
-        output, log_mass = backend.forward(rows, keys[0], keys[1], pair, scoring)
-        merged = jnp.logaddexp(total[1], log_mass)
-        output = total[0] * jnp.exp(total[1] - merged) + output * jnp.exp(log_mass - merged)
-        return (output, merged), None
+        return merged(total, backend.forward(rows, keys[0], keys[1], pair, scoring)), None
 
     nothing = jnp.zeros(q.shape), jnp.full((*q.shape[:3], 1), -jnp.inf)
     (output, log_mass), _ = _each_pair(visit, mask, q, nothing, (k, v), None)
@@ -126,7 +124,9 @@ def _each_pair(
             def with_rows(key_sums: Any, stretch: tuple) -> tuple:
                 (rows, segments, start), row_sums = stretch
                 offsets = jnp.full(batch, start - key_start)
-                pair = Mask(segments, key_segments, offsets, mask.causal, mask.window)
+                pair = dataclasses.replace(
+                    mask, query_segments=segments, key_segments=key_segments, offsets=offsets
+                )
                 return visit(rows, row_sums, keys, key_sums, pair)[::-1]
 
             return jax.lax.scan(with_rows, key_sums, (own, row_sums))[::-1]

@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int
 from llm import hardware
 from llm.ops import trust
 from llm.ops.grouped import tiles
+from llm.ops.quantized import Quantized
 
 _KERNELS = {"gpu": "hopper", "tpu": "megablox"}
 
@@ -54,8 +55,12 @@ def _forward(backend: Any, transposed: bool, *operands: Array) -> tuple[Array, t
     return backend.product(*operands, transposed=transposed), operands
 
 
-def _backward(backend: Any, transposed: bool, saved: tuple, dy: Array) -> tuple[Array, Array, None]:
+def _backward(backend: Any, transposed: bool, saved: tuple, dy: Array) -> tuple:
     x, weights, sizes = saved
+    if isinstance(weights, Quantized):  # with the inputs first, whichever way they are used
+        weights, dy = jax.lax.optimization_barrier((weights, dy))
+        matrices = jax.vmap(lambda each: each.matrix(x.dtype))(weights)
+        return backend.product(dy, matrices, sizes, transposed=True), None, None
     dweights = backend.outer(dy, x, sizes) if transposed else backend.outer(x, dy, sizes)
     dx = backend.product(dy, weights, sizes, transposed=not transposed)
     return dx, dweights.astype(weights.dtype), None

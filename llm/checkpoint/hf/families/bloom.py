@@ -1,5 +1,5 @@
 from llm.checkpoint.hf.families import gpt2
-from llm.checkpoint.hf.family import Family, Json, Key, Row, Rule, layer_rows
+from llm.checkpoint.hf.family import Family, Json, Key, Row, Rule, decoder, layer_rows
 
 _LAYER = [
     Row("input_layernorm", "attention_norm"),
@@ -22,7 +22,7 @@ def _read_sizes(config: Json) -> Json:
 
 FAMILY = Family(
     name="bloom",
-    architectures={"tokens": "BloomForCausalLM"},
+    architectures=decoder("Bloom"),
     keys={
         "vocab_size": Key("vocab_size"),
         "hidden_size": Key("width", 64),
@@ -37,6 +37,7 @@ FAMILY = Family(
         Row("transformer.word_embeddings_layernorm", "decoder.embedding_norm"),
         Row("transformer.ln_f", "decoder.final_norm"),
         Row("lm_head.weight", "unembedding"),
+        Row("score.weight", "score"),
         *layer_rows("transformer.h.{}", "decoder.layer_{}", _LAYER),
     ],
     rules=(Rule(_read_sizes, lambda _: {}),),

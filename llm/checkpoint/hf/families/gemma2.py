@@ -1,5 +1,5 @@
 from llm.checkpoint.hf.families import llama, qwen2
-from llm.checkpoint.hf.family import Json, Key, Row, Rule, activation, layer_rows
+from llm.checkpoint.hf.family import Json, Key, Row, Rule, activation, decoder, layer_rows
 from llm.checkpoint.hf.rope import rope
 from llm.model.config import ModelConfig
 
@@ -23,7 +23,7 @@ def _write_scales(model: ModelConfig) -> Json:
 
 FAMILY = llama.FAMILY.but(
     name="gemma2",
-    architectures={"tokens": "Gemma2ForCausalLM"},
+    architectures=decoder("Gemma2"),
     keys={
         **{name: key for name, key in llama.KEYS.items() if name != "hidden_act"},
         "hidden_activation": activation("gelu_pytorch_tanh"),

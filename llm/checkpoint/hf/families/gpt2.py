@@ -1,4 +1,4 @@
-from llm.checkpoint.hf.family import Family, Key, Row, activation, layer_rows
+from llm.checkpoint.hf.family import Family, Key, Row, activation, decoder, layer_rows
 
 QKV = "attention.query", "attention.key", "attention.value"
 CLASSIC = {"norm": "layer", "gated": False, "biases": ["qkv", "output", "ffn"]}
@@ -15,7 +15,7 @@ _LAYER = [
 
 FAMILY = Family(
     name="gpt2",
-    architectures={"tokens": "GPT2LMHeadModel"},
+    architectures=decoder("GPT2", "LMHeadModel"),
     keys={
         "vocab_size": Key("vocab_size"),
         "n_embd": Key("width"),
@@ -33,6 +33,7 @@ FAMILY = Family(
         Row("transformer.wpe.weight", "decoder.positions"),
         Row("transformer.ln_f", "decoder.final_norm"),
         Row("lm_head.weight", "unembedding"),
+        Row("score.weight", "score"),
         *layer_rows("transformer.h.{}", "decoder.layer_{}", _LAYER),
     ],
     fixed=CLASSIC | {"position": "learned"},
@@ -42,5 +43,5 @@ FAMILY = Family(
         "add_cross_attention": False,
     },
     unused=r".*\.attn\.(masked_)?bias",
-    aliases={r"^(?!transformer\.|lm_head\.)": "transformer."},
+    aliases={r"^(?!transformer\.|lm_head\.|score\.)": "transformer."},
 )

@@ -1,4 +1,4 @@
-from llm.checkpoint.hf.family import Family, Json, Key, Row, Rule, activation, layer_rows
+from llm.checkpoint.hf.family import Family, Json, Key, Row, Rule, activation, decoder, layer_rows
 from llm.checkpoint.hf.rope import rope
 from llm.model.config import ModelConfig
 
@@ -20,6 +20,7 @@ LAYER = "model.layers.{}", "decoder.layer_{}"
 ROWS = [
     Row("model.embed_tokens.weight", "embedding"),
     Row("lm_head.weight", "unembedding"),
+    Row("score.weight", "score"),
     Row("model.norm", "decoder.final_norm"),
     *layer_rows(
         *LAYER,
@@ -59,7 +60,7 @@ EVEN_HEADS = Rule(lambda _: {}, _refuse_uneven_heads)
 
 FAMILY = Family(
     name="llama",
-    architectures={"tokens": "LlamaForCausalLM"},
+    architectures=decoder("Llama"),
     keys=KEYS,
     rows=ROWS,
     rules=(rope(), Rule(_read_biases, _write_biases), EVEN_HEADS),

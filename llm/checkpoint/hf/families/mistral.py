@@ -1,10 +1,10 @@
 from llm.checkpoint.hf.families import llama
-from llm.checkpoint.hf.family import Key
+from llm.checkpoint.hf.family import Key, decoder
 from llm.checkpoint.hf.rope import rope
 
 FAMILY = llama.FAMILY.but(
     name="mistral",
-    architectures={"tokens": "MistralForCausalLM"},
+    architectures=decoder("Mistral"),
     keys=llama.KEYS
     | {
         "num_key_value_heads": Key("kv_heads", 8),

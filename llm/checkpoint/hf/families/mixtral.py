@@ -1,5 +1,5 @@
 from llm.checkpoint.hf.families import llama, mistral
-from llm.checkpoint.hf.family import Key, Row, layer_rows
+from llm.checkpoint.hf.family import Key, Row, decoder, layer_rows
 from llm.checkpoint.hf.rope import rope
 
 EXPERTS = {"experts.normalise": True, "experts.z_loss": 0}
@@ -17,7 +17,7 @@ _ROWS = [
 
 FAMILY = mistral.FAMILY.but(
     name="mixtral",
-    architectures={"tokens": "MixtralForCausalLM"},
+    architectures=decoder("Mixtral"),
     keys={
         **mistral.FAMILY.keys,
         **EXPERT_KEYS,

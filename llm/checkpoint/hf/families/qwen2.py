@@ -1,7 +1,7 @@
 from collections.abc import Callable
 
 from llm.checkpoint.hf.families import llama
-from llm.checkpoint.hf.family import Json, Key, Rule
+from llm.checkpoint.hf.family import Json, Key, Rule, decoder
 from llm.checkpoint.hf.rope import rope
 from llm.model.config import ModelConfig
 
@@ -40,7 +40,7 @@ RULES = rope(), windows(lambda config, layer: layer >= config.get("max_window_la
 
 FAMILY = llama.FAMILY.but(
     name="qwen2",
-    architectures={"tokens": "Qwen2ForCausalLM"},
+    architectures=decoder("Qwen2"),
     keys=KEYS,
     rules=RULES,
     fixed={"biases": ["qkv"]},

@@ -1,5 +1,5 @@
 from llm.checkpoint.hf.families import llama, qwen2
-from llm.checkpoint.hf.family import Json, Key, Row, Rule, layer_rows
+from llm.checkpoint.hf.family import Json, Key, Row, Rule, decoder, layer_rows
 from llm.checkpoint.hf.rope import rope
 from llm.model.config import ModelConfig
 
@@ -42,7 +42,7 @@ DENSE_LAYERS = Rule(_read_dense, _write_dense)
 
 FAMILY = llama.FAMILY.but(
     name="qwen2_moe",
-    architectures={"tokens": "Qwen2MoeForCausalLM"},
+    architectures=decoder("Qwen2Moe"),
     keys={
         **qwen2.KEYS,
         **EXPERT_KEYS,

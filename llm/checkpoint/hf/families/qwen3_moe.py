@@ -1,5 +1,5 @@
 from llm.checkpoint.hf.families import llama, qwen2, qwen2_moe
-from llm.checkpoint.hf.family import Key, Rule
+from llm.checkpoint.hf.family import Key, Rule, decoder
 from llm.checkpoint.hf.rope import rope
 
 _WINDOW = Rule(
@@ -13,7 +13,7 @@ _COUNT = Rule(
 
 FAMILY = qwen2_moe.FAMILY.but(
     name="qwen3_moe",
-    architectures={"tokens": "Qwen3MoeForCausalLM"},
+    architectures=decoder("Qwen3Moe"),
     keys={
         **qwen2.KEYS,
         **qwen2_moe.EXPERT_KEYS,

@@ -1,0 +1,166 @@
+"""Reads conversations, preference pairs and prompts, in the shapes that people keep them in."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from llm.data.answers import final_number
+from llm.data.formats import checked_text, naming, whole_records
+from llm.errors import UserError
+
+type Turns = list[dict[str, Any]]
+
+_MESSAGES = "messages", "conversations", "conversation"
+_PROMPT = "prompt", "instruction", "question", "problem"
+_MORE = "input", "context"
+_REPLY = "completion", "response", "output", "answer"
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+}
+
+
+class Dialogues(NamedTuple):
+    """What an objective takes from each record. It is part of a token store's name."""
+
+    kind: Literal["replies", "pairs", "scored_pairs", "prompts"]
+    length: int
+    """The most tokens that a prompt and a reply may have. For `prompts`, a prompt alone."""
+    plain: bool = False
+    """Joins texts as they are, even if there is a chat template."""
+    system: str | None = None
+    answers: tuple[tuple[str, bool], ...] = ()
+    """The fields that rewards read, each with whether it must hold a number."""
+    layout: int = 1
+    """Counts changes in how examples are stored and packed."""
+
+
+class Dialogue(NamedTuple):
+    place: str
+    sides: tuple[Turns, ...]
+    """One conversation, or the chosen and the rejected one."""
+    start: int
+    """How many turns are the prompt."""
+    is_chat: bool
+    """False for bare texts, which need no template."""
+    record: dict[str, Any]
+
+
+def read_dialogues(path: Path, wanted: Dialogues) -> Iterator[Dialogue]:
+    with naming(path):
+        for place, record in whole_records(path):
+            yield _Row(place, record).dialogue(wanted)
+
+
+def field_of(record: dict[str, Any], name: str) -> Any:
+    """In any letter case. None if it is missing."""
+    alike = (value for key, value in record.items() if key.strip().lower() == name.lower())
+    return record[name] if name in record else next(alike, None)
+
+
+class _Row:
+    def __init__(self, place: str, record: dict[str, Any]) -> None:
+        self.place, self.record = place, record
+        self.is_chat = self._has("instruction")
+
+    def dialogue(self, wanted: Dialogues) -> Dialogue:
+        if wanted.kind == "prompts":
+            prompt = self._prompt()
+            while prompt and prompt[-1]["role"] == "assistant":
+                prompt = prompt[:-1]
+            sides, start = [prompt], len(prompt)
+            self._check_answers(wanted)
+        elif wanted.kind != "replies":
+            sides = [self._side("chosen"), self._side("rejected")]
+            if sides[0][:-1] != sides[1][:-1]:
+                raise self._error("chosen and rejected may differ only in their last turn")
+            start = max(0, len(sides[0]) - 1)
+        elif self._has(*_MESSAGES):
+            sides, start = [self._turns(self._find(_MESSAGES), None)], 0
+        else:
+            prompt = self._prompt()
+            sides, start = [prompt + self._turns(self._find(_REPLY), "assistant")], len(prompt)
+        system = (self._has("system") and self._text("system")) or wanted.system
+        if system and not any(turn["role"] == "system" for turn in sides[0]):
+            sides, start = [[_turn("system", system), *side] for side in sides], start + 1
+        return Dialogue(self.place, tuple(sides), start, self.is_chat, self.record)
+
+    def _prompt(self) -> Turns:
+        name = self._find(_PROMPT + _MESSAGES + _MORE)
+        turns = self._turns(name, None if name in _MESSAGES else "user")
+        if name in _PROMPT and isinstance(field_of(self.record, name), str):
+            more = [self._text(each) for each in _MORE if self._has(each)]
+            turns[0]["content"] = "\n\n".join(filter(str.strip, [turns[0]["content"], *more]))
+        return self._history() + turns
+
+    def _history(self) -> Turns:
+        """Alpaca's earlier turns."""
+        history = field_of(self.record, "history") or []
+        if not isinstance(history, list) or any(
+            not isinstance(pair, list) or len(pair) != 2 for pair in history
+        ):
+            raise self._error("'history' must be a list of [question, reply] pairs")
+        self.is_chat |= bool(history)
+        return [
+            _turn(role, checked_text(text, "history", self.place))
+            for pair in history
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+
+    def _side(self, name: str) -> Turns:
+        """A reply goes behind the prompt; a whole conversation has its own."""
+        turns = self._turns(self._find((name,)), "assistant") or [_turn("assistant", "")]
+        if turns[-1]["role"] != "assistant":
+            raise self._error(f"{name!r} must end with the assistant's turn")
+        return self._prompt() + turns if turns[0]["role"] == "assistant" else turns
+
+    def _turns(self, name: str, role: str | None) -> Turns:
+        """A text is one turn of `role`."""
+        value = field_of(self.record, name)
+        if not isinstance(value, list | dict):
+            if not role:
+                raise self._error(f"{name!r} must be a list of messages, not {value!r:.60}")
+            return [_turn(role, self._text(name))]
+        self.is_chat = True
+        return [self._message(each) for each in (value if isinstance(value, list) else [value])]
+
+    def _message(self, given: Any) -> dict[str, Any]:
+        if not isinstance(given, dict):
+            raise self._error(f'a message is {{"role": ..., "content": ...}}, not {given!r:.60}')
+        # Parquet gives every message the keys of all.
+        rest = {key.lower(): value for key, value in given.items() if value is not None}
+        role, content = rest.pop("role", rest.pop("from", None)), rest.pop("value", None)
+        if (known := _ROLES.get(str(role).strip().lower())) is None:
+            raise self._error(f"the role {role!r:.60} is not one of {', '.join(_ROLES)}")
+        content = rest.pop("content", "" if "tool_calls" in rest else content)
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            content = "".join(checked_text(p.get("text"), "text", self.place) for p in content)
+        return _turn(known, checked_text(content, "content", self.place)) | rest
+
+    def _check_answers(self, wanted: Dialogues) -> None:
+        for name, numeric in wanted.answers:
+            answer = self._text(self._find((name,)))
+            if numeric and final_number(answer) is None:
+                raise self._error(f"{name!r} holds no number: {answer!r:.60}")
+
+    def _has(self, *names: str) -> bool:
+        return any(field_of(self.record, name) is not None for name in names)
+
+    def _find(self, names: tuple[str, ...]) -> str:
+        if not self._has(*names):
+            wanted = " or ".join(map(repr, names))
+            raise self._error(f"no value for {wanted}; the row has {list(self.record)[:20]}")
+        return next(filter(self._has, names))
+
+    def _text(self, name: str) -> str:
+        value = field_of(self.record, name)
+        return str(value) if type(value) in (int, float) else checked_text(value, name, self.place)
+
+    def _error(self, problem: str) -> UserError:
+        return UserError(f"{self.place}: {problem}")
+
+
+def _turn(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}

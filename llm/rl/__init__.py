@@ -1,0 +1,1 @@
+"""Reinforcement learning as a source of batches: rollouts, their rewards and advantages."""
