@@ -13,8 +13,12 @@ class Damaged(UserError):
         self.reason = reason
 
 
+class Misjudged(UserError):
+    """A reward function failed. The weights are sound."""
+
+
 class Diverged(ArithmeticError):
-    """Training met a value that is not finite."""
+    """Training met a value that is not finite, or a KL above its limit."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -126,6 +126,11 @@ def spec_of(array: jax.Array) -> PartitionSpec:
     return jax.typeof(array).sharding.spec
 
 
+def bytes_on_a_device(tree: Any) -> int:
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return sum(x.addressable_shards[0].data.nbytes for x in arrays)
+
+
 def if_sharded(where: PartitionSpec) -> PartitionSpec | None:
     """`where` as an `out_sharding` argument, which JAX refuses outside a mesh."""
     return where if _open_axes() else None
@@ -147,7 +152,8 @@ def anyhow[F: Callable[..., Any]](function: F, where: PartitionSpec | str, shape
     if not _open_axes():
         return function
     where = spec(where, shape) if isinstance(where, str) else where
-    return jax.sharding.auto_axes(function, out_sharding=where)
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=where)
 
 
 def replicated[T](tree: T) -> T:

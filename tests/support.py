@@ -52,9 +52,9 @@ TEMPLATE = (
 )
 
 
-def chat_tokenizer():
+def chat_tokenizer(size=50):
     """Both its template and its post-processor write the start token, w1."""
-    model = tokenizers.Tokenizer.from_str(number_tokenizer().content.decode())
+    model = tokenizers.Tokenizer.from_str(number_tokenizer(size).content.decode())
     model.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", None, [("w1", 1)])
     tokenizer = JsonTokenizer(model.to_str().encode())
     settings = {"chat_template": TEMPLATE, "bos_token": "w1", "eos_token": "</s>"}
@@ -72,9 +72,13 @@ def sentences(count, seed=0):
     return [" ".join(map(choose, parts)) for _ in range(count)]
 
 
-def write_jsonl(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_jsonl(path, texts):
+    return write_rows(path, ({"text": text} for text in texts))
 
 
 def write_run(folder):
@@ -91,6 +95,46 @@ checkpoint: {{every: 2, keep: null}}
 dtype: float32
 """)
     return folder / "run.yaml"
+
+
+def write_post_run(folder, case="llama"):
+    """Rows for every objective on dialogues. Good replies hold w9, and bad ones w10."""
+    model = reference_folder(case, folder)
+    chat_tokenizer(40).save(model)
+    rows = [
+        {"prompt": f"w{n} w{n + 1}", "completion": f"w{n} w9", "answer": 9}
+        | {"chosen": f"w{n} w9", "rejected": "w10" + " w11" * (n % 3)}
+        for n in range(12, 38)
+    ]
+    (folder / "run.yaml").write_text(f"""\
+run_dir: {folder}/run
+init_from: {model}
+data: {{train: {write_rows(folder / "rows.jsonl", rows)}}}
+optimizer: {{learning_rate: 1e-2}}
+train: {{steps: 4, batch_size: 8, seq_len: 16}}
+checkpoint: {{every: 2, keep: null}}
+dtype: float32
+""")
+    return folder / "run.yaml"
+
+
+SAYS_NINE = "rewards: {type: pattern, pattern: w9}, max_new_tokens: 6"
+STAGES = {
+    name: f"objective={{type: {name}, valid_fraction: 0.25, {settings}}}"
+    for name, settings in {
+        "sft": "",
+        "dpo": "",
+        "reward_model": "",
+        "grpo": f"{SAYS_NINE}, group_size: 4, kl_coefficient: 0.01",
+        "ppo": SAYS_NINE,
+    }.items()
+}
+
+
+def figures_of(rows):
+    """Without those that depend on the clock."""
+    timed = ("tokens_per_second", "utilisation", "data_wait_seconds")
+    return [{name: value for name, value in row.items() if name not in timed} for row in rows]
 
 
 def train(run_file, *overrides, **options):

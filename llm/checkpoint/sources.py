@@ -1,6 +1,7 @@
 """Opens any kind of MODEL, and converts between the kinds."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +17,11 @@ from llm.checkpoint.series import survey
 from llm.checkpoint.tensors import Source, Tensor
 from llm.data.tokenizer import COMPANIONS, FILES
 from llm.errors import UserError
-from llm.files import local_path, location, new_folder
+from llm.files import is_remote, local_path, location, new_folder
 from llm.model.config import ModelConfig
 from llm.model.rescaling import Wish, as_published, rescaled
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16, "float16": jnp.float16}
 
@@ -85,6 +88,10 @@ def convert(
                 raise UserError(f"{source} has no adapters; only a run with lora does")
             if rope is not None or opened.manifest.run["config"]["rope"]:
                 raise UserError("an adapter cannot carry a RoPE scaling; convert it --to hf")
+            if not is_remote(location(adapter.base)) and _own_checkpoint(adapter.base):
+                log.warning(
+                    "PEFT needs its base too: ropewalk convert %s DEST --to hf", adapter.base
+                )
             write, tensors = functools.partial(peft.write, adapter), opened.trained()
         else:
             write, tensors = functools.partial(writers[to]), opened.tensors()

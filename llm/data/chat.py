@@ -54,10 +54,10 @@ class Template:
         """`open_reply` ends the text with the start of the assistant's turn."""
         deadline, tracer = time.monotonic() + MAX_SECONDS, sys.gettrace()
 
-        def watch(*_: Any) -> Any:  # the sandbox does not bound loops
+        def watch(frame: Any, *_: Any) -> Any:  # the sandbox does not bound loops
             if time.monotonic() > deadline:
                 raise TimeoutError(f"it ran for more than {MAX_SECONDS} s")
-            return watch
+            return watch if frame.f_code.co_filename == "<template>" else None
 
         try:
             compiled = _compiled(self._text)

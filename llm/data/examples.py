@@ -13,10 +13,8 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-import numpy as np
-
-from llm.data.dialogues import Dialogue, Dialogues, field_of
-from llm.data.turns import Speller
+from llm.data.dialogues import Dialogue, Dialogues, Turns, field_of
+from llm.data.turns import Reply, Speller
 from llm.errors import UserError
 
 LOTS = 10_000
@@ -51,26 +49,26 @@ def documents(dialogue: Dialogue, wanted: Dialogues, speller: Speller) -> Iterat
 
 def examples(dialogue: Dialogue, wanted: Dialogues, speller: Speller) -> list[Example]:
     if dialogue.is_chat and not speller.template:
-        raise UserError(f"{dialogue.place}: a conversation needs objective.chat: true")
+        raise UserError(
+            f"{dialogue.place}: a conversation needs a template; set objective.chat: true"
+        )
     if not any(t["content"].strip() for t in dialogue.sides[0] if t["role"] == "user"):
         return [(Fate.EMPTY, [])]
     make = {"replies": _replies, "prompts": _prompt}.get(wanted.kind, _pair)
     try:
-        return make(dialogue, wanted, speller, field_of(dialogue.record, "tools"))
+        return make(dialogue, wanted, speller)
     except UserError as error:
         raise UserError(f"{dialogue.place}: {error}") from None
 
 
-def _replies(
-    dialogue: Dialogue, wanted: Dialogues, speller: Speller, tools: object
-) -> list[Example]:
+def _replies(dialogue: Dialogue, wanted: Dialogues, speller: Speller) -> list[Example]:
     """One example, unless the template rewrites earlier turns. Then each reply has its own."""
     (turns,), found = dialogue.sides, list[tuple[list[int], list[int]]]()
     fate = Fate.WHOLE
     for n, turn in list(enumerate(turns))[max(1, dialogue.start) :]:
         if not _is_reply(turn) or turn.get("weight") == 0:
             continue
-        ids, start, end = speller.reply(turns[: n + 1], tools)
+        ids, start, end, _ = _reply(speller, turns[: n + 1], dialogue.tools)
         fate = Fate.CUT if end > wanted.length else fate
         if start >= wanted.length:
             break
@@ -85,10 +83,10 @@ def _replies(
     return [(fate if each is found[-1] else Fate.WHOLE, list(each)) for each in found]
 
 
-def _pair(dialogue: Dialogue, wanted: Dialogues, speller: Speller, tools: object) -> list[Example]:
+def _pair(dialogue: Dialogue, wanted: Dialogues, speller: Speller) -> list[Example]:
     if not all(_is_reply(side[-1]) for side in dialogue.sides):
         return [(Fate.EMPTY, [])]
-    replies = [speller.reply(side, tools) for side in dialogue.sides]
+    replies = [_reply(speller, side, dialogue.tools) for side in dialogue.sides]
     start = min(reply.start for reply in replies)
     # A reward model reads the whole text, as it will in other libraries.
     chosen, rejected = (r.ids[start : r.end if wanted.kind == "pairs" else None] for r in replies)
@@ -101,13 +99,27 @@ def _pair(dialogue: Dialogue, wanted: Dialogues, speller: Speller, tools: object
     return [(Fate.WHOLE, [replies[0].ids[:start], chosen, rejected])]
 
 
-def _prompt(
-    dialogue: Dialogue, wanted: Dialogues, speller: Speller, tools: object
-) -> list[Example]:
-    if len(ids := speller.ids(dialogue.sides[0], True, tools)) > wanted.length:
+def _prompt(dialogue: Dialogue, wanted: Dialogues, speller: Speller) -> list[Example]:
+    if len(ids := speller.prompt(dialogue.sides[0], dialogue.tools)) > wanted.length:
         return [(Fate.TOO_LONG, [])]
-    text = json.dumps([dialogue.sides[0], dialogue.record], default=str)
-    return [(Fate.WHOLE, [ids, np.frombuffer(text.encode(), np.uint8).tolist()])]
+    answers = {name: field_of(dialogue.record, name) for name, _ in wanted.answers}
+    kept = [dialogue.sides[0], dialogue.record if wanted.whole_records else answers]
+    text = json.dumps(kept, ensure_ascii=False, default=str)
+    return [(Fate.WHOLE, [ids, list(text.encode(errors="surrogatepass"))])]
+
+
+def _reply(speller: Speller, turns: Turns, tools: object) -> Reply:
+    reply, last = speller.reply(turns, tools), turns[-1]
+    lost = "".join(last["content"].split()) not in "".join(reply.text.split())
+    if last.get("tool_calls"):
+        without = {key: value for key, value in last.items() if key != "tool_calls"}
+        lost = speller.reply([*turns[:-1], without], tools).ids == reply.ids
+    if lost:
+        raise UserError(
+            "the chat template leaves out part of this reply, such as reasoning or a tool call; "
+            "set objective.chat_template to one that keeps it"
+        )
+    return reply
 
 
 def _is_reply(turn: dict) -> bool:

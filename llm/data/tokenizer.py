@@ -64,6 +64,11 @@ class Tokenizer(abc.ABC):
     def token_of(self, token_id: int) -> str:
         """As the vocabulary spells it."""
 
+    def spelling(self, token_id: int) -> str:
+        """Its text, or its name if it is special or only part of a character."""
+        text = self.decode([token_id])
+        return text if text and "\ufffd" not in text else self.token_of(token_id)
+
     def encode(self, text: str) -> list[int]:
         return self.prefix + self.encode_plain([text])[0] + self.suffix
 

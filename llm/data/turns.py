@@ -3,6 +3,7 @@
 import datetime
 import json
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 
 # For templates that state the date. The real one would change a run's tokens overnight.
 _DAY = datetime.date(2026, 1, 1)
+_PROBE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "yes"}]
+_MARK = re.compile(r"<[|\uff5c][^<>]+>|<\w+_of_turn>")
 _PLAIN_TEMPLATE = """\
 {{ %s }}{%% for message in messages %%}
 {{ '### ' + message.role | capitalize + '\\n' + message.content }}\
@@ -29,6 +32,7 @@ class Reply(NamedTuple):
     start: int
     end: int
     """`ids[start:end]` is what the model would generate, with the token that stops it."""
+    text: str
 
 
 class Speller:
@@ -36,23 +40,39 @@ class Speller:
 
     def __init__(self, tokenizer: Tokenizer, plain: bool = False) -> None:
         self._tokenizer, self._stops = tokenizer, set(tokenizer.stop_ids)
-        templated = chat.template_of(tokenizer) and not plain
-        self.template = chat.Template(tokenizer, _DAY) if templated else None
+        self.template = None
+        if chat.template_of(tokenizer) and not plain:
+            self.template = chat.Template(tokenizer, _DAY)
+            self._stops.update(_end_of_turn(tokenizer))
 
-    def ids(self, turns: chat.Messages, open_reply: bool, tools: Any = None) -> list[int]:
-        if self.template:  # it writes the start token itself
-            return self._tokenizer.encode_marked(self.template.render(turns, open_reply, tools))
-        return self._tokenizer.prefix + self._tokenizer.encode_plain([joined(turns)])[0]
+    def prompt(self, turns: chat.Messages, tools: Any = None) -> list[int]:
+        return self._encoded(self._text(turns, True, tools))
 
     def reply(self, turns: chat.Messages, tools: Any = None) -> Reply:
         """The last turn. A token that spans the join of prompt and reply belongs to the reply."""
-        ids = self.ids(turns, False, tools)
-        start = shared_length(ids, self.ids(turns[:-1], True, tools))
+        prompt, text = self._text(turns[:-1], True, tools), self._text(turns, False, tools)
+        if not text.startswith(prompt) and len(turns) > 1:
+            # Some templates write the system message only into a question that is still open.
+            _, *question = prompt.rpartition(turns[-2]["content"].strip() or prompt)
+            if (question_text := "".join(question)) in text:
+                text = prompt + text.rpartition(question_text)[2]
+        ids = self._encoded(text)
+        start = shared_length(ids, self._encoded(prompt))
         for end in range(start, len(ids)):
             if ids[end] in self._stops and not self._tokenizer.decode(ids[end + 1 :]).strip():
-                return Reply(ids, start, end + 1)
+                return Reply(ids, start, end + 1, text)
         ids += self._tokenizer.ending
-        return Reply(ids, start, len(ids))
+        return Reply(ids, start, len(ids), text)
+
+    def _text(self, turns: chat.Messages, open_reply: bool, tools: Any) -> str:
+        return self.template.render(turns, open_reply, tools) if self.template else joined(turns)
+
+    def _encoded(self, text: str) -> list[int]:
+        """With one start token, which a template writes itself."""
+        if self.template:
+            return self._tokenizer.encode_marked(text)
+        (ids,), prefix = self._tokenizer.encode_plain([text]), self._tokenizer.prefix
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
 def joined(turns: chat.Messages) -> str:
@@ -73,23 +93,38 @@ def give_template(tokenizer: Tokenizer, source: str | None) -> None:
         template = path.read_text("utf-8-sig", "replace")
     elif not (template := chat.template_of(load_tokenizer(source)) or ""):
         raise UserError(f"objective.chat_template: {source} has no chat template")
+    remove_template(tokenizer)
     settings = tokenizer.settings("tokenizer_config.json")
-    settings.pop("chat_template", None)
     settings.setdefault("eos_token", tokenizer.eos_token)
     if tokenizer.prefix:
         settings.setdefault("bos_token", tokenizer.token_of(tokenizer.prefix[0]))
     tokenizer.companions["tokenizer_config.json"] = json.dumps(settings).encode()
     tokenizer.companions["chat_template.jinja"] = template.encode()
+    written = _MARK.findall(chat.render(tokenizer, _PROBE))
+    if missing := [mark for mark in written if tokenizer.id_of(mark) is None]:
+        raise UserError(
+            f"objective.chat_template writes {missing[0]}, which is no token of this model; "
+            "leave it out, or take a template of the model's own family"
+        )
+
+
+def remove_template(tokenizer: Tokenizer) -> None:
+    settings = tokenizer.settings("tokenizer_config.json")
+    settings.pop("chat_template", None)
+    tokenizer.companions["tokenizer_config.json"] = json.dumps(settings).encode()
+    tokenizer.companions.pop("chat_template.jinja", None)
 
 
 def stop_at_end_of_turn(tokenizer: Tokenizer) -> None:
     """A base model's settings often lack the token with which its template ends a reply."""
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "yes"}]
-    text = chat.Template(tokenizer).render(turns, open_reply=False)
-    closing = tokenizer.encode_marked(text.rpartition("yes")[2])
-    marks = [token for token in closing if not tokenizer.decode([token])]
-    if marks and marks[0] not in tokenizer.stop_ids:
-        log.info("replies will end at %s", tokenizer.token_of(marks[0]))
+    for token in set(_end_of_turn(tokenizer)) - set(tokenizer.stop_ids):
+        log.info("replies will end at %s", tokenizer.token_of(token))
         settings = tokenizer.settings("generation_config.json")
-        settings["eos_token_id"] = [marks[0], *tokenizer.stop_ids]
+        settings["eos_token_id"] = [token, *tokenizer.stop_ids]
         tokenizer.companions["generation_config.json"] = json.dumps(settings).encode()
+
+
+def _end_of_turn(tokenizer: Tokenizer) -> list[int]:
+    closing = chat.render(tokenizer, _PROBE, open_reply=False).rpartition("yes")[2]
+    # One space alone has no text either.
+    return [n for n in tokenizer.encode_marked(closing) if not tokenizer.decode([n] * 2)][:1]

@@ -18,7 +18,7 @@ from llm.generate.reader import Reader
 from llm.generate.speculation import Pacer, is_repeating
 from llm.model.cost import cache_bytes
 from llm.model.transformer import Program
-from llm.sharding import ACTIVATION_RULES, replicated, shards
+from llm.sharding import ACTIVATION_RULES, bytes_on_a_device, replicated, shards
 from llm.tokens import bucket
 
 
@@ -51,6 +51,15 @@ class Usage:
     cache_bytes: int = 0
 
 
+class Provision(NamedTuple):
+    """What to make slots for. A caller that always asks for the same compiles once."""
+
+    prompts: int
+    capacity: int
+    reserved: int = 0
+    """Bytes of each device that others hold."""
+
+
 class Slots:
     """The caches of a model and of its draft. Use it under their mesh."""
 
@@ -59,14 +68,13 @@ class Slots:
         programs: Sequence[Program],
         prompts: Sequence[Prompt],
         limit: int,
-        shape: tuple[int, int] | None = None,
+        provision: Provision | None = None,
     ) -> None:
-        """`shape` is a number of prompts and a capacity to provide for, whatever these need."""
         self._programs, config = programs, programs[0].model.config
         longest = max((len(prompt.ids) for prompt in prompts), default=0)
         source_length = bucket(longest, 16) if config.encoder_layers else 0
-        needed = len(prompts), _capacity((1 if source_length else longest) + limit)
-        count, self.capacity = shape or needed
+        needed = Provision(len(prompts), _capacity((1 if source_length else longest) + limit))
+        count, self.capacity, self._reserved = provision or needed
         self.count = self._count(count, self.capacity + source_length)
         self.readers = [Reader(p, self.count, self.capacity, source_length) for p in programs]
 
@@ -89,8 +97,7 @@ class Slots:
                 f"a cache for {length:,} tokens takes {row / 2**30:,.0f} GiB, more than there is; "
                 "lower max_new_tokens, shorten the prompt, or quantize the cache"
             )
-        leaves = (x for x in jax.tree.leaves(self._programs) if isinstance(x, jax.Array))
-        free = memory - sum(x.addressable_shards[0].data.nbytes for x in leaves)
+        free = memory - self._reserved - bytes_on_a_device(self._programs)
         most, budget = (32, min(1 << 30, free / 4)) if hardware.on_cpu() else (256, free / 3)
         return runs * max(1, min(bucket(-(-prompts // runs), 1), most, int(budget / share)))
 

@@ -15,7 +15,7 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.generate.decode import Rules
 from llm.generate.sampling import Sampling
-from llm.generate.scheduler import Prompt, Scheduler, Slots, Usage
+from llm.generate.scheduler import Prompt, Provision, Scheduler, Slots, Usage
 from llm.generate.text import Transcript
 from llm.model.transformer import Program
 
@@ -108,9 +108,9 @@ class Job:
         request: Request,
         slots: Slots | None = None,
         progress: Callable[[int], None] = lambda _: None,
-        shape: tuple[int, int] | None = None,
+        provision: Provision | None = None,
     ) -> None:
-        """`slots` are an earlier job's, whose cache this one goes on from. See them for `shape`."""
+        """`slots` are an earlier job's, whose cache this one goes on from."""
         self._model, limit = model, request.max_new_tokens
         self.seed = request.seed
         if self.seed is None:
@@ -135,7 +135,7 @@ class Job:
         self._scores: list[list[float]] = [[] for _ in prompts]
         guesses = request.draft_tokens or (3 if len(programs) > 1 else 7)
         with jax.set_mesh(model.mesh):
-            self.slots = slots or Slots(programs, queue, limit, shape)
+            self.slots = slots or Slots(programs, queue, limit, provision)
             if continued:
                 self.slots.make_room(longest + limit)
             rules = Rules(request.sampler, allowed, stops)
@@ -143,18 +143,26 @@ class Job:
                 self.slots, queue, limit, rules, guesses if request.draft else 0, progress
             )
 
+    @property
+    def finished(self) -> bool:
+        return self._scheduler.finished
+
+    def advance(self, steps: int) -> list[str]:
+        """The texts that have become certain."""
+        with jax.set_mesh(self._model.mesh):
+            pieces = self._scheduler.advance(steps)
+        texts = []
+        for piece in pieces:
+            transcript = self._texts[piece.prompt]
+            texts.append(transcript.add(piece.ids, piece.last))
+            self._scores[piece.prompt] += piece.log_probabilities
+            if transcript.stopped:
+                self._scheduler.cancel(piece.prompt)
+        return texts
+
     def stream(self, steps: int = 1) -> Iterator[str]:
-        while not self._scheduler.finished:
-            with jax.set_mesh(self._model.mesh):  # not across a yield, where the caller runs
-                pieces = self._scheduler.advance(steps)
-            for piece in pieces:
-                transcript = self._texts[piece.prompt]
-                text = transcript.add(piece.ids, piece.last)
-                self._scores[piece.prompt] += piece.log_probabilities
-                if transcript.stopped:
-                    self._scheduler.cancel(piece.prompt)
-                if text:
-                    yield text
+        while not self.finished:
+            yield from filter(None, self.advance(steps))
 
     def finish(self) -> Generations:
         for _ in self.stream(4 if self._strings else 32):  # only the host can see a stop string

@@ -123,9 +123,11 @@ class Model:
         pairs = (zip(self.config.labels, row, strict=True) for row in rows)
         return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 
-    def score(self, conversations: Sequence[str | chat.Messages]) -> np.ndarray:
+    def score(self, conversations: str | Sequence[str | chat.Messages]) -> np.ndarray:
         """A reward model's score of each list of messages, or of each whole text."""
         self._require(self.config.head == "score", "score needs a reward model")
+        if isinstance(conversations, str) or any(isinstance(x, Mapping) for x in conversations):
+            conversations = [conversations]  # type: ignore[list-item]
         rows = [self.checked(self._scored(each)) for each in conversations]
         self.config.check_length(longest := max(map(len, rows), default=0))
         length, scores = 1 << (max(longest, 512) - 1).bit_length(), np.zeros(len(rows))

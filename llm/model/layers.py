@@ -1,5 +1,7 @@
 """The layers that own parameters."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,17 +22,18 @@ def residual_std(config: ModelConfig) -> float:
 
 def look_up(table: Array | Quantized, ids: Array) -> Array:
     """Each device gives the rows that it has. XLA's own partitioning of this can crash."""
-    if isinstance(table, Quantized):
-        return table.rows(ids)
-    split = axes_of("V", len(table))
+    split, packed = axes_of("V", len(table)), isinstance(table, Quantized)
 
-    def own_rows(table: Array, ids: Array) -> Array:
-        first = jax.lax.axis_index(split) * len(table) if split else 0
-        return table.at[ids - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)[
-            None
-        ]
+    def own_rows(table: Any, ids: Array) -> Array:
+        size = table.scales.shape[-1] if packed else len(table)
+        ids -= jax.lax.axis_index(split) * size if split else 0
+        if not packed:
+            return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)[None]
+        rows = table.rows(ids.clip(0, size - 1))[None]
+        return rows * ((ids >= 0) & (ids < size))[..., None] if split else rows
 
-    return added(on_each_shard(own_rows, ["V", "BT"], "VBT")(table, ids))
+    letters = jax.tree.map(lambda x: "R" * (x.ndim - 1) + "V", table) if packed else "V"
+    return added(on_each_shard(own_rows, [letters, "BT"], "VBT")(table, ids))
 
 
 class Linear(nn.Module):

@@ -20,7 +20,7 @@ from llm.model.config import ModelConfig
 from llm.model.transformer import Output, Transformer
 from llm.model.weights import Layout, Params, Weight
 from llm.objectives.base import OnDialogues, Sums, with_routing
-from llm.objectives.rewards import Number, Reward
+from llm.objectives.rewards import Number, Python, Reward
 from llm.ops.cross_entropy import Readout, log_probabilities
 from llm.tokens import BRANCHES, Batch, RowShape
 
@@ -67,7 +67,9 @@ class Policy(OnDialogues):
     def columns(self, length: int) -> Dialogues:
         fields = ((getattr(each, "field", None), isinstance(each, Number)) for each in self.rewards)
         answers = tuple((name, numeric) for name, numeric in fields if name)
-        return super().columns(length - self.max_new_tokens)._replace(answers=answers)
+        whole = any(isinstance(each, Python) for each in self.rewards)
+        columns = super().columns(length - self.max_new_tokens)
+        return columns._replace(answers=answers, whole_records=whole)
 
     def rows(
         self, examples: Selection, length: int, tokenizer: Tokenizer, model: ModelConfig
@@ -113,8 +115,7 @@ class Policy(OnDialogues):
         readout = dataclasses.replace(model.readout(params), temperature=self.temperature)
         if self._unknown_ids:
             ban = jnp.zeros(model.config.vocab_size).at[jnp.array(self._unknown_ids)].set(-1e9)
-            bias = ban if readout.bias is None else ban + readout.bias
-            readout = dataclasses.replace(readout, bias=bias)
+            readout = dataclasses.replace(readout, ban=ban)
         own, entropy = log_probabilities(output.hidden, readout, batch.targets, batch.weights > 0)
         return {"log_probability": own, "entropy": entropy}, output
 

@@ -33,12 +33,15 @@ class Readout:
     bias: Float[Array, "V"] | None = None
     cap: float | None = dataclasses.field(default=None, metadata={"static": True})
     temperature: float = dataclasses.field(default=1.0, metadata={"static": True})
+    ban: Float[Array, "V"] | None = None
+    """Added last, to rule tokens out. It has no gradient."""
 
     def __call__(self, hidden: Float[Array, "*rows D"]) -> Float[Array, "*rows V"]:
         rows = "BT"[3 - hidden.ndim :]
         logits = project(f"{rows}D,VD->{rows}V", hidden, self.table)
         logits = logits if self.bias is None else logits + place(self.bias, "V")
-        return soft_cap(logits, self.cap) / self.temperature
+        logits = soft_cap(logits, self.cap) / self.temperature
+        return logits if self.ban is None else logits + place(self.ban, "V")
 
     def unpacked(self, dtype: Any) -> Self:
         if not isinstance(self.table, Quantized):
@@ -249,7 +252,7 @@ def _on_shard(
         dbias = None if readout.bias is None else dlogits.sum(0)
         dlogits = dlogits.astype(x.dtype)
         dx = dot("TV,VD->TD", dlogits, readout.table, dtype=x.dtype)
-        more = Readout(dot("TV,TD->VD", dlogits, x), dbias, readout.cap, temperature)
+        more = dataclasses.replace(zeros[1], table=dot("TV,TD->VD", dlogits, x), bias=dbias)
         sums = jnp.stack([nats + z_loss * squared, nats, squared, correct])
         return jax.tree.map(jnp.add, totals, (sums, more)), dx
 

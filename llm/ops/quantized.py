@@ -63,19 +63,14 @@ class Quantized:
         return anyhow(lambda weight: weight.array(dtype), dimensions, self.shape)(self)
 
     def rows(self, ids: Int[Array, "B T"]) -> Float[Array, "B T D"]:
-        """Of a table."""
+        """Of a table, on one device."""
 
-        def pick(x: Array, ids: Array) -> Array:
-            if not jax.sharding.get_abstract_mesh().empty:
-                return x[..., ids]
-            # For the line above, XLA:CPU would transpose the whole table.
-            return x.ravel()[jnp.arange(0, x.size, x.shape[-1]).reshape(*x.shape[:-1], 1) + ids]
+        def pick(x: Array) -> Array:
+            """For `x[..., ids]`, XLA:CPU would transpose the whole table."""
+            starts = jnp.arange(0, x.size, x.shape[-1]).reshape(*x.shape[:-1], 1)
+            return x.ravel()[starts + ids.ravel()]
 
-        def take(table: Quantized, ids: Array) -> Array:
-            columns = jax.tree.map(lambda x: pick(x, ids.ravel()), table)
-            return columns.matrix(jnp.float32).T.reshape(*ids.shape, -1)
-
-        return anyhow(take, "BTD", ids.shape + self.inputs)(self, ids)
+        return jax.tree.map(pick, self).matrix(jnp.float32).T.reshape(*ids.shape, -1)
 
 
 def _field(words: Array, offset: Any, bits: int) -> Array:

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import math
 import numbers
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,8 +14,7 @@ import numpy as np
 
 from llm.cluster import hosts
 from llm.data.trees import Prompt
-from llm.data.turns import joined
-from llm.errors import UserError
+from llm.errors import Misjudged, UserError
 from llm.files import local_path
 from llm.inference.model import Model
 from llm.objectives.rewards import Learned, Python, Reward
@@ -23,45 +23,48 @@ type Check = Callable[[str, dict[str, Any]], Any]
 
 
 class Judge:
-    def __init__(
-        self, rewards: Sequence[Reward], load: Callable[[str], Model], plain: bool
-    ) -> None:
-        """If `plain`, a reward model reads the texts without its chat template."""
-        self._plain, self._judges = plain, dict[str, Model | Check]()
+    def __init__(self, rewards: Sequence[Reward], load: Callable[[str], Model]) -> None:
+        self._checks, self.models = dict[str, Check](), dict[str, Model]()
         for reward in rewards:
             if isinstance(reward, Learned):
-                self._judges[reward.label] = model = load(reward.path)
-                if model.config.head != "score":
+                self.models[reward.label] = load(reward.path)
+                if self.models[reward.label].config.head != "score":
                     raise UserError(
                         f"{reward.path} is no reward model; train one with reward_model"
                     )
             else:
-                own = isinstance(reward, Python)
-                self._judges[reward.label] = _imported(reward.function) if own else reward  # type: ignore[union-attr, assignment]
+                check = _imported(reward.function) if isinstance(reward, Python) else reward
+                self._checks[reward.label] = check
 
     def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> dict[str, np.ndarray]:
         """By each reward's label. All processes call it, and share the work."""
-        found, cases = {}, list(zip(prompts, replies, strict=True))
-        for label, judge in self._judges.items():
-            if isinstance(judge, Model):
-                whole = [[*p.turns, {"role": "assistant", "content": text}] for p, text in cases]
-                found[label] = judge.score(list(map(joined, whole)) if self._plain else whole)
-                continue
-            found[label], team = np.zeros(len(cases)), hosts.count()
-            with hosts.watched(f"in the reward {label}", math.inf):
-                own = [_checked(label, judge, *case) for case in cases[hosts.index() :: team]]
+        cases, team = list(zip(prompts, replies, strict=True)), hosts.count()
+        talks = [[*prompt.turns, {"role": "assistant", "content": text}] for prompt, text in cases]
+        found = {label: model.score(talks) for label, model in self.models.items()}
+        for label, check in self._checks.items():
+            own: list[float] | str
+            try:
+                own = [_checked(check, *case) for case in cases[hosts.index() :: team]]
+            except Misjudged as error:
+                own = f"the reward {label} {error}"
+            found[label] = np.zeros(len(cases))
             for process, values in enumerate(hosts.gather(own)):
+                if isinstance(values, str):
+                    raise Misjudged(values)
                 found[label][process::team] = values
         return found
 
 
-def _checked(label: str, check: Check, prompt: Prompt, reply: str) -> float:
+def _checked(check: Check, prompt: Prompt, reply: str) -> float:
     try:
-        value = check(reply, dict(prompt.record))
-    except Exception as error:  # the user's code
-        raise UserError(f"the reward {label} failed on {reply!r:.80}: {_told(error)}") from error
+        with hosts.watched("in a reward function", hosts.SLOW):
+            value = check(reply, dict(prompt.record))
+    except (Exception, SystemExit) as error:  # the user's code, which may run a program
+        if getattr(error, "code", None) in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+            raise
+        raise Misjudged(f"failed on {reply!r:.80}: {_told(error)}") from None
     if not (isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)):
-        raise UserError(f"the reward {label} gave {value!r:.60} for {reply!r:.80}, not a number")
+        raise Misjudged(f"gave {value!r:.60} for {reply!r:.80}, not a number")
     return float(value)
 
 
@@ -79,6 +82,6 @@ def _imported(function: str) -> Check:
         raise UserError(f"objective.rewards: cannot import {function}: {error!r}") from error
 
 
-def _told(error: Exception) -> str:
+def _told(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{error!r} at {frame.filename}:{frame.lineno}"

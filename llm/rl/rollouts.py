@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from llm.cluster import hosts
 from llm.data.trees import Form, Prompt, Tree, pack
+from llm.generate.scheduler import Provision
 from llm.inference.generation import Generation, Job, Request
 from llm.inference.model import Model
 from llm.objectives.policy import Policy, Ppo
@@ -62,12 +64,16 @@ def roll_out(
     judge: Judge,
     prompts: Sequence[Prompt],
     seed: int,
-    shape: tuple[int, int],
+    provision: Provision,
 ) -> Rollouts:
     """The checkpoint's own sampling settings do not apply: the loss would not know of them."""
     limit = objective.max_new_tokens
     request = Request(temperature=objective.temperature, max_new_tokens=limit, seed=seed)
-    replies = Job(model, [prompt.ids for prompt in prompts], request, shape=shape).finish()
+    job = Job(model, [prompt.ids for prompt in prompts], request, provision=provision)
+    while not job.finished:
+        with hosts.watched("sampling", hosts.SLOW):
+            job.advance(32)
+    replies = job.results
     return Rollouts(objective, prompts, replies, judge(prompts, [each.text for each in replies]))
 
 

@@ -1,6 +1,7 @@
 """A run's tokenizer and its tokenized data."""
 
 import functools
+import itertools
 import logging
 import zlib
 from pathlib import Path
@@ -10,7 +11,7 @@ from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.tensors import Source
 from llm.cluster import hosts
 from llm.data import chat, turns
-from llm.data.dialogues import Dialogues, read_dialogues
+from llm.data.dialogues import Dialogue, read_dialogues
 from llm.data.readers import File
 from llm.data.selection import Selection
 from llm.data.store import TokenStore, open_store
@@ -18,6 +19,7 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.files import cache_folder, location
 from llm.objectives.base import OnDialogues
+from llm.objectives.preference import RewardModel
 from llm.training import resume, run_folder
 from llm.training.config import RunConfig
 
@@ -63,8 +65,16 @@ def tokenizer_of(
         tokenizer = origin.tokenizer()
     if resumed and isinstance(origin, Checkpoint) and not config.init_from:
         _check_tokenizer(config, origin, tokenizer, files.train)
-    if not resumed and isinstance(objective, OnDialogues) and objective.chat is not False:
-        _settle_template(objective, tokenizer, files.train + files.held_out)
+    if not resumed and isinstance(objective, OnDialogues):
+        wanted = objective.columns(config.train.seq_len)
+        rows = (read_dialogues(file.path, wanted) for file in files.train + files.held_out)
+        firsts = [row for each in rows for row in itertools.islice(each, 1)]
+        for fields in dict.fromkeys(", ".join(row.fields) for row in firsts):
+            log.info("reading the fields %s", fields)
+        if objective.chat is not False:
+            _settle_template(objective, tokenizer, firsts)
+        elif isinstance(objective, RewardModel):  # or it would be given replies in the template
+            turns.remove_template(tokenizer)
     return tokenizer
 
 
@@ -88,15 +98,11 @@ def open_corpus(config: RunConfig, origin: Source | None, resumed: bool) -> Corp
     return Corpus(tokenizer, train, valid)
 
 
-def _settle_template(objective: OnDialogues, tokenizer: Tokenizer, files: list[File]) -> None:
-    def holds_conversations(file: File) -> bool:
-        assert isinstance(file.columns, Dialogues)
-        return next((each.is_chat for each in read_dialogues(file.path, file.columns)), False)
-
+def _settle_template(objective: OnDialogues, tokenizer: Tokenizer, firsts: list[Dialogue]) -> None:
     if objective.chat_template:
         turns.give_template(tokenizer, objective.chat_template)
     elif not chat.template_of(tokenizer):
-        if objective.chat == "auto" and not any(map(holds_conversations, files)):
+        if objective.chat == "auto" and not any(row.suits_chat for row in firsts):
             return log.info("the model has no chat template, so texts are joined as they are")
         log.info("the model has no chat template, so it gets a plain one")
         turns.give_template(tokenizer, None)

@@ -73,6 +73,8 @@ def wishes_of(config: RunConfig) -> Wishes:
         None if config.remat == "auto" else config.remat,
         None if config.scan == "auto" else config.scan,
         ring=config.attention not in WHOLE_ROWS_ONLY,
+        # Rollouts fill only some rows, and the last micro-batch is computed whole.
+        most_tokens=8192 if config.objective.ragged else Wishes().most_tokens,
     )
 
 

@@ -19,7 +19,7 @@ from llm.checkpoint.folder import start_writing
 from llm.checkpoint.series import survey
 from llm.cluster import hosts
 from llm.data.batches import prefetched
-from llm.errors import Damaged, Diverged, Interrupted, UserError
+from llm.errors import Damaged, Diverged, Interrupted, Misjudged, UserError
 from llm.evaluate.suite import Trial
 from llm.files import location
 from llm.model.cost import parameter_count, training_flops
@@ -60,7 +60,7 @@ def train(config: RunConfig, from_step: int | None = None) -> Result:
         try:
             with contextlib.ExitStack() as stack:
                 result = _train(config, from_step, stack, to_the_end)
-        except (Interrupted, Diverged):  # all processes raise these; the first may still be saving
+        except (Interrupted, Diverged, Misjudged):  # raised in all; the first may still be saving
             hosts.barrier()
             raise
         hosts.barrier()
@@ -92,7 +92,12 @@ def _train(
         return Result(job.resumed.folder, folder.last)
     with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(config, job.plan):
         loop.begin(folder)
-        loop.run(folder, to_the_end.enter_context(signals.deferred()))
+        try:
+            loop.run(folder, to_the_end.enter_context(signals.deferred()))
+        except Misjudged:
+            if (step := int(folder.last.get("step", 0))) > loop.saved:
+                loop.save(step, folder)
+            raise
     return Result(folder.series.folder(config.train.steps), folder.last)
 
 
@@ -112,6 +117,7 @@ class _Loop:
     def __init__(self, job: Job) -> None:
         self.job, trainer = job, job.plan.trainer
         self.clock = self.slowest = 0.0
+        self.saved = job.steps_done
         self.baseline: Row = {}
         peak = hardware.peak_flops(trainer.model.execution.dtype)
         with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(job.config, job.plan):
@@ -192,17 +198,20 @@ class _Loop:
                     if not (validating or evaluating or saving or traced or online):
                         continue
                     row, unread = unread(), None
-                objection = self.supply.objection(row)
+                objection = step < last and self.supply.objection(row)
                 if traced:
                     trace.close()
-                if validating:
-                    row |= self.supply.validate(self.state)
+                if validating and not (online and stopping and step < last):
+                    try:
+                        row |= self.supply.validate(self.state)
+                    except Misjudged:
+                        report(row)
+                        raise
                 if evaluating and (step == last or not stopping):
                     row |= self._evaluate(job.trials)
                 report(row)
                 if saving or objection:
-                    with hosts.watched(f"saving step {step}", hosts.SLOW):
-                        self._save(step, folder)
+                    self.save(step, folder)
                 if objection:
                     raise Diverged(objection)
                 if stopping and step < last:
@@ -221,10 +230,13 @@ class _Loop:
         self.state, figures = self.step(self.state, batch, rate)
         for _ in range(1, updates):  # the figures are the first update's, where nothing is clipped
             self.state, later = self.step(self.state, batch, rate)
-            figures["clip_fraction"] = later["clip_fraction"]
+            figures |= {
+                "clip_fraction": later["clip_fraction"],
+                "last_grad_norm": later["grad_norm"],
+            }
 
         def read() -> Row:
-            row = self.supply.reported(as_row(jax.device_get(figures)) | known)
+            row = self.supply.reported(step, as_row(jax.device_get(figures)) | known)
             for name, value in row.items():
                 if not math.isfinite(value):
                     raise self._diverged(step, f"{name} is {value}")
@@ -252,6 +264,11 @@ class _Loop:
         trainer, tokenizer = self.job.plan.trainer, self.job.tokenizer
         model = evaluation.for_inference(trainer.model, trainer.running(self.state), tokenizer)
         return evaluation.evaluate(trials, model)
+
+    def save(self, step: int, folder: RunFolder) -> None:
+        with hosts.watched(f"saving step {step}", hosts.SLOW):
+            self._save(step, folder)
+        self.saved = step
 
     def _save(self, step: int, folder: RunFolder) -> None:
         if not _is_finite(self.state[:2]):  # the loss was taken before the update

@@ -34,15 +34,16 @@ def row_of(config: RunConfig, number: int) -> dict[str, Any]:
             for name, reply in zip(("chosen", "rejected"), parts[1:], strict=True):
                 sequences += [(name, parts[0] + reply, [0] * len(parts[0]) + [1] * len(reply))]
 
-    def spelt(token: int) -> str:
-        text = tokenizer.decode([token])
-        return text if text and "\ufffd" not in text else tokenizer.token_of(token)
-
     return {
         "place": dialogue.place,
         "fate": found[-1][0].name.lower(),
         "sequences": [
-            {"name": name, "ids": ids, "tokens": [*map(spelt, ids)], "trained": [*map(bool, marks)]}
+            {
+                "name": name,
+                "ids": ids,
+                "tokens": [*map(tokenizer.spelling, ids)],
+                "trained": [*map(bool, marks)],
+            }
             for name, ids, marks in sequences
         ],
     }

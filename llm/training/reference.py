@@ -1,6 +1,7 @@
 """The model as it was before the first step, against which DPO and RL measure the trained one."""
 
 import json
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -25,7 +26,10 @@ class Reference:
         self.identity: dict[str, str] = (
             job.resumed.manifest.run["reference"]
             if job.resumed
-            else {"folder": str(job.origin.folder if job.origin else ""), "digest": _digest(state)}
+            else {
+                "folder": str(job.origin.folder if job.origin else ""),
+                "digest": digest(state.params, state.frozen),
+            }
         )
 
     def params(self, state: State) -> Params:
@@ -35,7 +39,7 @@ class Reference:
         elif job.resumed:
             with hosts.watched("loading the reference", hosts.SLOW):
                 state = job.first_weights(self.identity["folder"])
-            if _digest(state) != self.identity["digest"]:
+            if digest(state.params, state.frozen) != self.identity["digest"]:
                 raise UserError(
                     f"init_from: {job.config.init_from} no longer holds the weights that this run "
                     "started from, which are its reference; put them back, or start a new run"
@@ -45,12 +49,12 @@ class Reference:
     def measure(self, params: Params, batch: Batch) -> Any:
         """The objective's measures of a batch that every process holds. Padding is passed over."""
         strategy, size = self._job.plan.strategy, len(batch.weights)
-        used = batch.weights.any(-1)
-        rows, count = np.flatnonzero(used), strategy.mesh.row_shards * strategy.micro_batch_size
-        parts = []
-        for chosen in np.resize(rows, (-(-len(rows) // count), count)):
+        rows = np.flatnonzero(batch.weights.any(-1))
+        count, parts = strategy.mesh.row_shards * strategy.micro_batch_size, []
+        used = jax.tree.map(lambda x: np.pad(x[rows], [(0, -len(rows) % count), (0, 0)]), batch)
+        for start in range(0, len(rows), count):
             with hosts.watched("scoring", hosts.SLOW):
-                part = to_devices(jax.tree.map(lambda x: x[chosen], batch))  # noqa: B023
+                part = to_devices(jax.tree.map(itemgetter(slice(start, start + count)), used))
                 parts.append(jax.device_get(self._measure(params, part)))
 
         def whole(*leaves: np.ndarray) -> np.ndarray:
@@ -61,6 +65,6 @@ class Reference:
         return jax.tree.map(whole, *parts)
 
 
-def _digest(state: State) -> str:
-    sums = digests.of_arrays(flatten([state.params, state.frozen]))
+def digest(*trees: Any) -> str:
+    sums = digests.of_arrays(flatten(trees))
     return digests.of_bytes(json.dumps(sums).encode())

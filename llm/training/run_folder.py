@@ -56,6 +56,9 @@ class RunFolder:
         self._metrics = None
         if hosts.is_first():
             self.series.continue_from(step)
+            for file in list(self._mirror.folder.glob(f"{_ROLLOUTS}/*.jsonl")):
+                if file.stem.isdigit() and int(file.stem) > step:
+                    self.series.set_aside(file)
             if JOB in os.environ:
                 write_atomically(path / _JOB, os.fsencode(os.environ[JOB]))
             self._metrics = MetricsLog(self._mirror.folder, step)

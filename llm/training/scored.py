@@ -60,7 +60,11 @@ class Scored(Supply):
         self._reference, config = Reference(job, state), job.config
 
         def table(rows: Rows, data: Any) -> _Table:
-            identity = self._reference.identity["digest"], config.rope and config.rope.model_dump()
+            identity = (
+                self._reference.identity["digest"],
+                job.plan.trainer.model.execution.dtype,
+                config.rope and config.rope.model_dump(),
+            )
             key = json.dumps(
                 [identity, data.digest, data.wanted, data.low, data.high, config.train.seq_len]
             )

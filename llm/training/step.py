@@ -13,7 +13,7 @@ from jax import Array
 from llm import hardware
 from llm.model.lora import Adapter, joined
 from llm.model.transformer import Transformer, layout_of
-from llm.model.weights import Layout, Params, abstract, initialise
+from llm.model.weights import Layout, Params, Weight, abstract, initialise
 from llm.objectives.base import BaseObjective, Sums
 from llm.sharding import ACTIVATION_RULES, WEIGHT_RULES, gathered, place, shards, spec, spec_of
 from llm.tokens import Batch
@@ -137,6 +137,8 @@ class Trainer:
     ) -> Any:
         """The sum of `function` over micro-batches. Data replicas communicate once, at the end."""
         function = jax.jit(function)  # traced once, for its shapes and for the loop
+        if hasattr(self.objective, "measure") and self.model.execution.dtype == "bfloat16":
+            params = params if self.adapter else jax.tree.map(_as_measured, params, self.layout)
 
         def split(x: Array) -> Array:
             """[B, T] to [micro-batches, B, T], leaving each row on its device."""
@@ -163,6 +165,12 @@ class Trainer:
         if shards(("data",)) > 1:
             params = jax.reshard(params, jax.tree.map(lambda w: w.spec(WEIGHT_RULES), self.layout))
         return _on_replicas(replica, jax.P())((params, frozen), batch)
+
+
+def _as_measured(x: Array, weight: Weight) -> Array:
+    """No product rounds tables and routers, but the reference and the sampler have them rounded."""
+    is_router = weight.kind == "matrix" and "R" in weight.dimensions
+    return jax.lax.reduce_precision(x, 8, 7) if is_router or weight.kind == "table" else x
 
 
 def _on_replicas(function: Callable[[Any, Batch], Any], results: jax.P) -> Callable[..., Any]:

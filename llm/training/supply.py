@@ -35,7 +35,7 @@ class Supply:
     def lesson(self, step: int, data: Any, state: State) -> Lesson:
         return Lesson(to_devices(data, self.job.share))
 
-    def reported(self, row: Row) -> Row:
+    def reported(self, step: int, row: Row) -> Row:
         return row
 
     def objection(self, row: Row) -> str | None:

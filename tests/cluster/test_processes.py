@@ -10,7 +10,16 @@ import pytest
 import llm
 from tests.checkpoint.test_damage import flip, largest_file
 from tests.cluster.jobs import ends, finish, job, started, wait_for_rows
-from tests.support import column, read_metrics, sentences, train, write_jsonl
+from tests.support import (
+    STAGES,
+    column,
+    figures_of,
+    read_metrics,
+    sentences,
+    train,
+    write_jsonl,
+    write_post_run,
+)
 
 LONG = "train.steps=100000", "checkpoint.every=3"
 
@@ -185,3 +194,15 @@ def test_a_sweep_over_two_processes(run_file, tmp_path):
     assert scored["loss"] == pytest.approx(alone[0]["loss"], rel=1e-5)
     assert retrieved["worst"] == alone[1]["worst"]
     assert (tmp_path / "out/report.html").exists()
+
+
+@pytest.mark.parametrize(("stage", "mesh"), [("dpo", "data"), ("grpo", "data"), ("ppo", "fsdp")])
+def test_post_training_runs_and_resumes_on_two_processes(tmp_path, stage, mesh):
+    run_file = write_post_run(tmp_path)
+    alone = figures_of(train(run_file, STAGES[stage], f"run_dir={tmp_path}/alone"))
+    command = 2, "train", run_file, STAGES[stage], f"mesh.{mesh}=2"
+    finish(*command)
+    together = figures_of(read_metrics(tmp_path / "run"))
+    assert together == [pytest.approx(row, rel=1e-3, abs=1e-5) for row in alone]
+    finish(*command, "--from-step=2")
+    assert figures_of(read_metrics(tmp_path / "run")) == together

@@ -14,6 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from llm.ops import grouped, trust
 from llm.ops.attention import attend_with, hopper, reference, ring, tpu
+from llm.ops.attention.branches import InTwoPasses
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.attention.trial import Variant, compare
@@ -99,3 +100,19 @@ def test_grouped_products(backend, inner, width, capfd):
     with interpreting(backend, capfd):
         results = grouped.compare(backend, inner, width)
     assert trust.error(*results) < trust.TOLERANCE
+
+
+@pytest.mark.parametrize("backend", [hopper, tpu])
+def test_replies_that_share_a_prompt(backend, capfd):
+    random = np.random.default_rng(0)
+    q, k, v, dy = (jnp.bfloat16(random.normal(size=(1, 256, 1, 64))) for _ in range(4))
+    segments = np.repeat(np.int32([[1024, 1025, 1026, 2048, 2049, 0]]), [70, 60, 50, 30, 40, 6], 1)
+    mask = Mask(segments, segments, branching=True)
+
+    def results(each):
+        output, pull = jax.vjp(lambda *x: attend_with(each, *x, mask, Scoring(0.125)), q, k, v)
+        return output, *pull(dy)
+
+    with interpreting(backend, capfd):
+        found = jax.block_until_ready(results(InTwoPasses(backend)))
+    assert trust.error(found, results(reference)) < trust.TOLERANCE

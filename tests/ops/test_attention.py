@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from llm.errors import UserError
-from llm.ops.attention import attention, blocks, blockwise, cudnn, reference
+from llm.ops.attention import attend_with, attention, blocks, blockwise, cudnn, reference
+from llm.ops.attention.branches import InTwoPasses
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.positions import SlopeBias, TableBias
@@ -139,3 +140,27 @@ def test_blocks_below_the_diagonal_need_no_mask():
     ones = np.ones((1, 1200), int)
     expected = [[0, n + 1, 0, n] for n in range(300)]
     assert blocks.ranges(Mask(ones, ones), 4, 4)[0].tolist() == expected
+
+
+def branching_rows():
+    """Two prompts with replies, and each reply's places with those of its prompt."""
+    segments = np.repeat(
+        [1024, 1025, 1026, 1027, 2048, 2049, 2050, 3073, 0], [5, 3, 6, 2, 3, 1, 4, 4, 4]
+    )
+    replies = np.unique(segments[segments % 1024 > 0])
+    paths = [np.flatnonzero((segments == n) | (segments == n // 1024 * 1024)) for n in replies]
+    return np.int32(segments)[None], paths
+
+
+@pytest.mark.parametrize("way", ["reference", "blockwise", "two passes"])
+def test_replies_that_share_a_prompt_equal_separate_rows(way):
+    (segments, paths), random = branching_rows(), np.random.default_rng(0)
+    arrays, mask = inputs(random, 1, 32, 32), Mask(segments, segments, branching=True)
+    two_passes = functools.partial(attend_with, InTwoPasses(blockwise))
+    attend = {"reference": reference.attend, "blockwise": small_blocks}.get(way, two_passes)
+    output = np.asarray(attend(*arrays, mask, PLAIN))
+    for path in paths:
+        ones = np.ones((1, len(path)), np.int32)
+        expected = by_hand(*(x[:, path] for x in arrays), Mask(ones, ones), PLAIN)
+        assert_trees_close(output[:, path], expected)
+    assert_trees_close(*(with_gradients(f, arrays, mask) for f in (attend, reference.attend)))

@@ -21,7 +21,8 @@ EOF
 "$uv" pip install --python "$python" -r "$dir/maxtext/requirements.txt" jax==0.12.1 jaxlib==0.12.1
 
 python3 -m venv "$dir/torch"
-"$dir/torch/bin/python" -m pip install torch==2.13.0 'transformers==5.27.*' accelerate gguf lm-eval==0.4.13
+"$dir/torch/bin/python" -m pip install torch==2.13.0 'transformers==5.27.*' accelerate gguf lm-eval==0.4.13 \
+    trl==1.21.0 peft==0.22.0
 # A generic build of llama.cpp is several times slower. This needs a C++ compiler.
 CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" \
     "$dir/torch/bin/python" -m pip install --no-binary llama-cpp-python llama-cpp-python==0.3.38

@@ -28,16 +28,13 @@ def write(
     model, family = with_tokenizer(folder, model, tokenizer)
     ids, dtype = token_ids(tokenizer, model), str(tensors["embedding"].dtype)
     write_json(folder / "config.json", ids | family.write(model) | {"torch_dtype": dtype})
-    if model.type != "encoder" and model.head != "score":
-        generation = tokenizer.settings("generation_config.json") or ids
-        write_json(folder / "generation_config.json", generation)
     _write_shards(folder, mapping.exported(list(mapping.links(family, model)), tensors))
 
 
 def with_tokenizer(
     folder: Path, model: ModelConfig, tokenizer: Tokenizer
 ) -> tuple[ModelConfig, Family]:
-    """Finds the model's family, and writes the tokenizer as that needs it."""
+    """Finds the model's family, and writes the tokenizer and the generation settings for it."""
     if isinstance(model.position, Rope):
         model = model.replace(position=model.position.portable(model.head_size))
     origin = tokenizer.settings("config.json").get("model_type")
@@ -51,6 +48,9 @@ def with_tokenizer(
                 f"tokenizer as its {family.forced_tokenizer}; train with that family's tokenizer"
             )
         write_tokenizer(folder, tokenizer, model, same_family=at_home)
+    if model.type != "encoder" and model.head != "score":
+        generation = tokenizer.settings("generation_config.json") or token_ids(tokenizer, model)
+        write_json(folder / "generation_config.json", generation)
     return model, family
 
 
