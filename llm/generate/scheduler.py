@@ -98,7 +98,7 @@ class Slots:
                 "lower max_new_tokens, shorten the prompt, or quantize the cache"
             )
         free = memory - self._reserved - bytes_on_a_device(self._programs)
-        most, budget = (32, min(1 << 30, free / 4)) if hardware.on_cpu() else (256, free / 3)
+        most, budget = (64, min(1 << 30, free / 4)) if hardware.on_cpu() else (256, free / 3)
         return runs * max(1, min(bucket(-(-prompts // runs), 1), most, int(budget / share)))
 
 

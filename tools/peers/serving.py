@@ -21,7 +21,7 @@ def serve(version: str, *works: Callable[..., dict[str, Any]]) -> None:
 class Turns:
     """Holds a training loop between two steps until the benchmark asks for more."""
 
-    def __init__(self, version: str, warm_steps: int = 2) -> None:
+    def __init__(self, version: str, warm_steps: int = 3) -> None:
         self._result: dict[str, Any] = {"version": version, "examples": 0}
         self._left, self._started = warm_steps, time.perf_counter()
 
