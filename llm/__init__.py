@@ -16,6 +16,9 @@ _HOMES = {
     "sweep": "llm.evaluate.sweep",
     "search": "llm.evaluate.search",
     "quantize": "llm.evaluate.shrinking",
+    "inspect": "llm.inspection.report",
+    "sweep_scaling": "llm.training.grid",
+    "fit_scaling": "llm.scaling.fitting",
     "UserError": "llm.errors",
     "Diverged": "llm.errors",
 }

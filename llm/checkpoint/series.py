@@ -25,6 +25,15 @@ class CheckpointConfig(Config):
     """How many of the latest to keep; None keeps all."""
     keep_every: Count | None = None
     """Steps that are multiples of this are kept too."""
+    at: tuple[Count, ...] = ()
+    """Further steps that are saved, and kept."""
+
+    def is_due(self, step: int) -> bool:
+        return step % self.every == 0 or step in self.at
+
+
+def folder_of(run_dir: Path, step: int) -> Path:
+    return run_dir / _ROOT / f"{step:07}"
 
 
 def survey(run_dir: Path) -> tuple[list[Checkpoint], list[Damaged]]:
@@ -66,7 +75,7 @@ class Series:
         self._written: set[int] = set()
 
     def folder(self, step: int) -> Path:
-        return self._root / f"{step:07}"
+        return folder_of(self._run_dir, step)
 
     def continue_from(self, step: int) -> None:
         """Clear away what a killed job left, and move later checkpoints out of the way."""
@@ -145,7 +154,7 @@ class Series:
             draft.rename(self.folder(step))
         keep, keep_every = self._config.keep, self._config.keep_every
         for old in sorted(self._written)[:-keep] if keep else []:
-            if not keep_every or old % keep_every:
+            if (not keep_every or old % keep_every) and old not in self._config.at:
                 self._delete(self.folder(old))
                 self._record(self._written - {old})
 

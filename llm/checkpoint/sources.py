@@ -15,7 +15,7 @@ from llm.checkpoint.hf import exporting, peft
 from llm.checkpoint.hf.importing import HfModel, read_config
 from llm.checkpoint.series import survey
 from llm.checkpoint.tensors import Source, Tensor
-from llm.data.tokenizer import COMPANIONS, FILES
+from llm.data.tokenizer import COMPANIONS, FILES, Tokenizer, load_tokenizer
 from llm.errors import UserError
 from llm.files import is_remote, local_path, location, new_folder
 from llm.model.config import ModelConfig
@@ -52,6 +52,12 @@ def architecture(source: str | os.PathLike[str]) -> ModelConfig:
         f"{source} {problem}; name a run folder, a checkpoint, a Hugging Face folder, "
         "or a Hub model as owner/name"
     )
+
+
+def tokenizer_of(source: str | os.PathLike[str]) -> Tokenizer:
+    """Of any source, without its weights."""
+    checkpoint = _own_checkpoint(source)
+    return checkpoint.tokenizer() if checkpoint else load_tokenizer(str(source))
 
 
 def _own_checkpoint(source: str | os.PathLike[str]) -> Checkpoint | None:

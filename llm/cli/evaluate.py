@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -17,8 +16,10 @@ from llm.cli.options import (
     OriginalLength,
     Scaling,
     TextField,
+    as_table,
     describe_rope,
     grouped,
+    listed,
     report,
 )
 from llm.errors import UserError
@@ -99,7 +100,7 @@ def _add_retrieval(name: str, description: str) -> None:
         as_json: Json = False,
     ) -> None:
         loaded = load(model, **scaling._asdict())
-        f = llm.retrieval(loaded, _listed(tasks) or name, _listed(lengths), **prompts.settings)
+        f = llm.retrieval(loaded, listed(tasks) or name, listed(lengths), **prompts.settings)
         report(f if as_json else _retrieval_table(f))
 
 
@@ -131,7 +132,7 @@ def sweep(
 ) -> None:
     """Try scalings, factors, lengths and tasks, recommend one, and write a report."""
     grid = {"tasks": tasks, "lengths": lengths, "ropes": ropes, "factors": factors}
-    settings = prompts.settings | {name: _listed(values) for name, values in grid.items()}
+    settings = prompts.settings | {name: listed(values) for name, values in grid.items()}
     settings |= {"text": text or (), "max_windows": max_windows, "original_length": original_length}
     f = llm.sweep(load(model), output, name=model, **settings)
     if as_json:
@@ -145,7 +146,7 @@ def sweep(
     report(
         "\n".join(
             [
-                _table(rows),
+                as_table(rows),
                 "",
                 advice["reason"],
                 *_config_lines(advice),
@@ -207,10 +208,6 @@ def harness(
     cli_evaluate()
 
 
-def _listed(values: Sequence[str] | None) -> list[str]:
-    return [part.strip() for value in values or () for part in value.split(",")]
-
-
 def _in_force(f: dict[str, Any]) -> str:
     weights = f" with {f['quantization']} weights" if f["quantization"] else ""
     rope = describe_rope(f["rope"])
@@ -237,14 +234,7 @@ def _retrieval_table(f: dict[str, Any]) -> str:
         rows.append([r["task"], f"{r['length']:,}", *score, *by_depth, *cost])
     means = ", ".join(f"{row['score']:.1%} at {row['length']:,}" for row in f["by_length"])
     reach = f"{f['effective_length']:,}" if f["effective_length"] else "none of these"
-    return f"{_table(rows)}\nmean {means}; effective length {reach}\n{_in_force(f)}"
-
-
-def _table(rows: list[list[str]]) -> str:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows
-    )
+    return f"{as_table(rows)}\nmean {means}; effective length {reach}\n{_in_force(f)}"
 
 
 def _config_lines(f: dict[str, Any]) -> list[str]:

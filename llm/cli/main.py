@@ -1,6 +1,5 @@
 """The `ropewalk` command. Each command imports the library itself, to keep `--help` quick."""
 
-import logging
 import os
 import signal
 import sys
@@ -12,12 +11,23 @@ from typer import Argument, Option
 import llm
 from llm import messages
 from llm.accelerators import ACCELERATORS
-from llm.cli import evaluate, generate
-from llm.cli.options import ANY_MODEL, STYLE, Json, Model, Scaling, TextField, grouped, report
+from llm.cli import evaluate, generate, inspect
+from llm.cli import scaling as scaling_laws
+from llm.cli.options import (
+    ANY_MODEL,
+    STYLE,
+    Json,
+    Model,
+    Overrides,
+    RunFile,
+    Scaling,
+    TextField,
+    ending_at_a_signal,
+    grouped,
+    report,
+)
 from llm.cluster import hosts, launcher, membership
-from llm.errors import Diverged, Interrupted, UserError
-
-log = logging.getLogger(__name__)
+from llm.errors import Diverged, UserError
 
 _WRONG_PATH = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 app = typer.Typer(
@@ -29,13 +39,10 @@ app = typer.Typer(
 data = typer.Typer(help="Work with training data.", **STYLE)
 tokenizer = typer.Typer(help="Work with tokenizers.", **STYLE)
 app.add_typer(evaluate.app, name="eval")
+app.add_typer(scaling_laws.app, name="scaling")
 app.add_typer(data, name="data")
 app.add_typer(tokenizer, name="tokenizer")
 
-RunFile = Annotated[str, Argument(metavar="CONFIG", help="A run file in YAML.")]
-Overrides = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=2000.")
-]
 FromStep = Annotated[
     int | None, Option(help="Go back to this step's checkpoint. Later ones are set aside.")
 ]
@@ -46,11 +53,8 @@ def train(
     config: RunFile, overrides: Overrides = None, from_step: FromStep = None, as_json: Json = False
 ) -> None:
     """Train a model. Run the same command again to resume."""
-    try:
+    with ending_at_a_signal():
         result = llm.train(llm.load_config(config, overrides or ()), from_step)
-    except Interrupted as stop:
-        log.info("%s", stop)
-        raise typer.Exit(128 + stop.signal) from None
     figures = {"checkpoint": str(result.checkpoint), **result.metrics}
     report(figures if as_json else result.checkpoint)
 
@@ -87,13 +91,14 @@ def plan(
     hardware: Annotated[str, Option(help=", ".join(ACCELERATORS))] = "h100",
     devices: Annotated[int, Option(help="GPUs or TPU chips in all.")] = 8,
     check: Annotated[bool, Option("--compile", help="Compile the winner for H100s.")] = False,
+    law: Annotated[str | None, Option(metavar="RUNS.csv", help="Predicts the loss.")] = None,
     as_json: Json = False,
 ) -> None:
     """Estimate memory and cost, and rank the meshes, without the hardware."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # a GPU here may be in use, or have no driver
     from llm.cli import plan_report
 
-    figures = llm.plan(config, hardware, devices, overrides or (), compile=check)
+    figures = llm.plan(config, hardware, devices, overrides or (), compile=check, law=law)
     (report if as_json else plan_report.show)(figures)
 
 
@@ -116,6 +121,7 @@ def convert(
 
 app.command()(generate.generate)
 app.command()(generate.chat)
+app.command()(inspect.inspect)
 
 
 @app.command()

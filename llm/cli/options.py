@@ -1,20 +1,29 @@
 """Arguments that several commands take, and how results are printed."""
 
+import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import llm
 from llm.cluster import hosts
+from llm.errors import Interrupted
+
+log = logging.getLogger(__name__)
 
 STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 ANY_MODEL = "A run folder, a checkpoint, a Hugging Face folder or a Hub name."
 
 Model = Annotated[str, Argument(metavar="MODEL", help=ANY_MODEL)]
+RunFile = Annotated[str, Argument(metavar="CONFIG", help="A run file in YAML.")]
+Overrides = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=2000.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 DType = Annotated[str, Option(help="auto, float32 or bfloat16.")]
 TextField = Annotated[str, Option(help="The key or column that holds the text.")]
@@ -80,6 +89,26 @@ def report(result: object) -> None:
     """Once for a job of several processes. Figures are printed as JSON."""
     if hosts.is_first():
         print(json.dumps(result) if isinstance(result, dict) else result)
+
+
+@contextlib.contextmanager
+def ending_at_a_signal() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        log.info("%s", stop)
+        raise Exit(128 + stop.signal) from None
+
+
+def listed(values: Sequence[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",")]
+
+
+def as_table(rows: list[list[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows
+    )
 
 
 def describe_rope(rope: dict[str, Any] | None) -> str:

@@ -26,6 +26,11 @@ def show(figures: dict[str, Any]) -> None:
         "memory": f"{_size(best['memory_bytes'])} of a device's {_size(f['device_memory_bytes'])}",
         "": _MEMORY.format_map({name: _size(n) for name, n in best["memory"].items()}),
     }
+    if law := f.get("law"):
+        facts["loss"] = f"{law['loss']:.4g} by the law" + "".join(f"; {d}" for d in law["doubts"])
+        facts["for these FLOPs"] = (
+            "{parameters:,.0f} parameters and {tokens:,.0f} tokens would give {loss:.4g}"
+        ).format_map(law["best"])
     for name, text in facts.items():
         console.print(f"{name:16}{text}")
     if f["ranking"]:

@@ -20,6 +20,7 @@ from llm.errors import UserError
 from llm.inference.conversation import Conversation
 from llm.inference.generation import Generations, Job, Request
 from llm.model.config import ModelConfig
+from llm.model.inside import Inside, induction_scores, look_inside
 from llm.model.quantization import kind_of
 from llm.model.rescaling import Wish, rescaled
 from llm.model.transformer import Program, Transformer
@@ -159,6 +160,33 @@ class Model:
     @functools.cached_property
     def _speller(self) -> Speller:
         return Speller(self.tokenizer)
+
+    def inside(self, text: Prompt, target: Prompt | None = None, attention: bool = True) -> Inside:
+        """An encoder-decoder reads `target` too, which is by default its own greedy answer."""
+        rows = [self._prompt(text)]
+        if self.config.encoder_layers:
+            if target is None:
+                target = self.generate(rows, temperature=0, max_new_tokens=32)[0].token_ids[:-1]
+            elif isinstance(target, str):
+                target = self.tokenizer.encode_plain([_utf8(target)])[0]
+            rows.append([self.config.start_id, *self.checked(target)])  # type: ignore[arg-type]
+        self._require(target is None or len(rows) == 2, "only an encoder-decoder reads a target")
+        params = jax.device_get(self._gathered()) if self.mesh else self.params
+        return look_inside(self.transformer, params, rows, attention)
+
+    def induction_scores(self, period: int = 50, samples: int = 4, seed: int = 0) -> np.ndarray:
+        """[layers, heads]: on random tokens twice over, each head's attention to what came next."""
+        self._require(self.config.type == "decoder", "induction heads are a decoder's")
+        period, random = min(period, (self.config.max_length - 1) // 2), np.random.default_rng(seed)
+        plain = np.setdiff1d(self.known_ids, [*self.tokenizer.frame, *self.tokenizer.stop_ids])
+        start, period = self.tokenizer.prefix or self.tokenizer.ending, min(period, len(plain))
+        texts = (start + 2 * random.choice(plain, period, False).tolist() for _ in range(samples))
+        maps = (self.inside(text).attention["decoder"] for text in texts)
+        return np.mean([induction_scores(each, period) for each in maps], axis=0)
+
+    def _gathered(self) -> Params:
+        with jax.set_mesh(self.mesh):
+            return jax.tree.map(gathered, self.params)
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
         """Continue texts, lists of ids or lists of messages. `Request` lists the options."""

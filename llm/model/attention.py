@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import flax.linen as nn
+import jax
 from jax import Array
 
 from llm.model.config import Execution, ModelConfig
 from llm.model.layers import Linear, Norm, residual_std
 from llm.ops import packed_heads
-from llm.ops.attention import attention
+from llm.ops.attention import attention, reference
 from llm.ops.attention.mask import Mask
 from llm.ops.attention.scoring import Scoring
 from llm.ops.kv_cache import LayerCache
@@ -54,6 +55,10 @@ class Attention(nn.Module):
         assert cache
         scoring = Scoring(c.attention_scale, c.attention_cap, view.bias)
         q = positioned(q, "query_norm")
+        if self.is_mutable_collection("maps") and not self.is_initializing():
+            keys = packed_heads.unpack(cache.keys, c.head_size, q.dtype)
+            maps = reference.weights(q, keys, view.mask, scoring)
+            self.sow("maps", "weights", jax.lax.collapse(maps, 1, 3))
         mixed = spread(attention(q, *cache, view.mask, scoring, self.execution.attention))
         shape = (c.heads, c.head_size, c.width)
         output = Linear(

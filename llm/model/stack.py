@@ -84,6 +84,7 @@ class Stack(nn.Module):
         else:
             traces, kinds = [], [self._kind(i) for i in range(self.layers)]
             for i in range(self.layers):
+                self._record(x)
                 remembered = cache.memory[i] if cache and cache.memory else None
                 before = Trace(cache.layers[i] if cache else None, remembered)
                 if cache:
@@ -103,8 +104,14 @@ class Stack(nn.Module):
             cache = Cache(layers, lengths, cache.final_lengths, memories, memory_segments)  # type: ignore[arg-type]
         if c.norm_placement != "post":
             x = Norm(c, name="final_norm")(x)
+        self._record(x)
         x = ring.dealt(x, undo=True) if in_ring else x
         return x, cache, [trace.routing for trace in traces if trace.routing]
+
+    @nn.nowrap
+    def _record(self, x: Array) -> None:
+        if not self.is_initializing():
+            self.sow("states", "x", x)  # nothing, unless the caller asks for that collection
 
     @nn.nowrap
     def _locate(self, x: Array, positions: Array, lengths: Array, view: View) -> tuple[Array, View]:

@@ -12,6 +12,8 @@ from llm.model import cost
 from llm.model.config import ModelConfig
 from llm.objectives.base import USUAL
 from llm.planning.search import Option, rank
+from llm.scaling.fitting import fit_scaling
+from llm.scaling.law import Law
 from llm.training import execution
 from llm.training.config import RunConfig, load_config
 from llm.training.job import fitted
@@ -28,8 +30,9 @@ def plan(
     devices: int = 8,
     overrides: Iterable[str] = (),
     compile: bool = False,
+    law: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """For a run file or any MODEL. No data or weights are read."""
+    """For a run file or any MODEL. No data or weights are read. `law` is a table of runs."""
     device = accelerators.named(hardware)
     if not 1 <= devices <= MAX_DEVICES:
         raise UserError(f"plans are made for 1 to {MAX_DEVICES:,} devices, not {devices}")
@@ -60,7 +63,7 @@ def plan(
             "overrides": " ".join(execution.overrides(option.strategy)),
         }
 
-    figures = {
+    figures: dict[str, Any] = {
         "parameters": cost.parameter_count(model),
         "active_parameters": active,
         "hardware": device.kind,
@@ -79,6 +82,10 @@ def plan(
         "best": described(best),
         "ranking": [described(option) for option in options[:_SHOWN] if option.fits],
     }
+    if law:
+        fitted_law = fit_scaling(law, flops=figures["flops_6nd"])
+        loss = Law(*map(fitted_law.__getitem__, Law._fields)).loss(active, tokens)
+        figures["law"] = {"loss": loss, "best": fitted_law["best"], "doubts": fitted_law["doubts"]}
     if compile:
         result = rehearse(config, work, dtype, best.strategy)
         figures["compiled"] = {

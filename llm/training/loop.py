@@ -192,7 +192,7 @@ class _Loop:
                     evaluating = config.evaluate and (
                         step == last or step % config.evaluate.every == 0
                     )
-                    saving = stopping or step == last or step % config.checkpoint.every == 0
+                    saving = stopping or step == last or config.checkpoint.is_due(step)
                     traced = config.profile and step - done == _PROFILED[-1]
                     online = isinstance(self.supply, Online)  # whose next batch waits anyway
                     if not (validating or evaluating or saving or traced or online):

@@ -20,10 +20,12 @@ class _Schedule(Config):
     final_fraction: Fraction = 0.1
     """The last step's learning rate, as a part of the peak."""
 
+    def warmup(self, steps: int) -> int:
+        return min(steps // 20, 2000) if self.warmup_steps is None else self.warmup_steps
+
     def factor(self, step: int, steps: int) -> float:
         """The learning rate of `step` (counted from 1), as a part of the peak."""
-        warmup = min(steps // 20, 2000) if self.warmup_steps is None else self.warmup_steps
-        peak = max(warmup, 1)
+        peak = max(self.warmup(steps), 1)
         if step <= peak:
             return step / peak
         return self.final_fraction + (1 - self.final_fraction) * self._left(step, peak, steps)
@@ -48,8 +50,11 @@ class WarmupStableDecay(_Schedule):
     type: Literal["wsd"] = "wsd"
     decay_fraction: Fraction = 0.2
 
+    def last_stable(self, steps: int) -> int:
+        return max(self.warmup(steps), 1, steps - round(self.decay_fraction * steps))
+
     def _left(self, step: int, peak: int, steps: int) -> float:
-        last_stable = max(peak, steps - round(self.decay_fraction * steps))
+        last_stable = self.last_stable(steps)
         return 1.0 if step <= last_stable else super()._left(step, last_stable, steps)
 
 

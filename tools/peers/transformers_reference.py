@@ -1,6 +1,7 @@
 """What transformers computes. Run it in the peers' torch environment.
 
 `tiny DIR` writes a tiny random model of each family, with its logits, as the tests' references.
+`insides DIR OUT.npz MODEL...` and `induction MODEL` serve the tests of inspection.
 `serve` answers requests on stdin, one JSON object a line, for the tests that face transformers.
 """
 
@@ -130,6 +131,38 @@ def write_tiny(root: Path) -> None:
         np.savez(folder / "expected.npz", ids=ids, decoder_ids=decoder_ids, logits=expected)
 
 
+def write_insides(root: Path, output: str, *cases: str) -> None:
+    """The attention maps and hidden states of some models, under our names."""
+    found = {}
+    for case in cases:
+        model, ids = (
+            load(root / case if (root / case).exists() else case)[0],
+            [[5, 9, 30, 7, 12, 8]],
+        )
+        inputs = {
+            "input_ids": torch.tensor(ids),
+            "output_attentions": True,
+            "output_hidden_states": True,
+        }
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = torch.tensor([[0, 11, 6, 21]])
+        own = "decoder_" if model.can_generate() else "encoder_"
+        for key, values in model(**inputs).items():
+            if key.endswith(("attentions", "hidden_states")) and values:
+                name = key if key.startswith(("encoder", "decoder", "cross")) else own + key
+                name = name.replace("hidden_", "").removesuffix("s" if "attention" in key else "")
+                found[f"{case}:{name}"] = torch.cat(values).detach().numpy()
+    np.savez_compressed(output, **found)
+
+
+def print_induction_scores(name: str) -> None:
+    """On its own random tokens."""
+    model, tokens = load(name)[0], torch.randint(50_000, (8, 50), generator=torch.manual_seed(1))
+    ids = torch.hstack([torch.full((8, 1), model.config.bos_token_id), tokens, tokens])
+    maps = torch.stack(model(ids, output_attentions=True).attentions)
+    print(json.dumps(maps.diagonal(-49, -2, -1)[..., 2:].mean((1, 3)).tolist()))
+
+
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     model, info = load(request["folder"])
     result = {
@@ -153,6 +186,10 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     if sys.argv[1] == "tiny":
         write_tiny(Path(sys.argv[2]))
+    elif sys.argv[1] == "insides":
+        write_insides(Path(sys.argv[2]), *sys.argv[3:])
+    elif sys.argv[1] == "induction":
+        print_induction_scores(sys.argv[2])
     else:
         for line in sys.stdin:
             try:

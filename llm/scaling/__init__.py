@@ -1,0 +1,1 @@
+"""Scaling laws: a grid of runs, the law that fits them, and what it advises."""
