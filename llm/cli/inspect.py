@@ -7,7 +7,6 @@ from typer import Option
 
 import llm
 from llm.cli.options import DType, Json, Model, as_table, report
-from llm.config import leaves
 
 _SHOWN_HEADS = 8
 
@@ -35,6 +34,8 @@ def inspect(
 
 
 def _summary(f: dict[str, Any]) -> str:
+    from llm.config import leaves  # slow to import
+
     settings = ", ".join(f"{key} {value}" for key, value in leaves(f["model"]) if value)
     rows = [["array", "shape", "count", "parameters"]] + [
         [a["name"], " x ".join(map(str, a["shape"])), str(a["count"]), f"{a['parameters']:,}"]

@@ -27,9 +27,10 @@ def show(figures: dict[str, Any]) -> None:
         "": _MEMORY.format_map({name: _size(n) for name, n in best["memory"].items()}),
     }
     if law := f.get("law"):
-        facts["loss"] = f"{law['loss']:.4g} by the law" + "".join(f"; {d}" for d in law["doubts"])
+        reach = f"at {law['best']['beyond_runs']:.3g} times the FLOPs of its largest run"
+        facts["loss"] = "; ".join([f"{law['loss']:.3g} by the law, {reach}", *law["doubts"]])
         facts["for these FLOPs"] = (
-            "{parameters:,.0f} parameters and {tokens:,.0f} tokens would give {loss:.4g}"
+            "{parameters:,.0f} parameters and {tokens:,.0f} tokens would give {loss:.3g}"
         ).format_map(law["best"])
     for name, text in facts.items():
         console.print(f"{name:16}{text}")

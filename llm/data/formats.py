@@ -201,6 +201,6 @@ def _field(names: list[str], wanted: str, place: str) -> str:
     alike = [name for name in names if name.strip().lower() == wanted.lower()]
     if len(alike) != 1:
         raise UserError(
-            f"{place}: no field {wanted!r} among {names[:20]}; set the name of the field"
+            f"{place}: no field {wanted!r} among {names[:20]}; rename it, or set its name"
         )
     return alike[0]

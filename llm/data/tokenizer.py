@@ -217,6 +217,15 @@ class IdsOnly(Tokenizer):
         return str(token_id)
 
 
+def utf8(text: str) -> str:
+    """A command's argument may hold bytes that no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"the prompt {text!r:.60} is not UTF-8 text") from None
+    return text
+
+
 def load_tokenizer(
     source: str | Path, eos_token: str | None = None, model_size: int = 0
 ) -> Tokenizer:

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from llm import hardware
 from llm.data import chat
 from llm.data.pairs import joined
-from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer import Tokenizer, utf8
 from llm.data.trees import pack
 from llm.data.turns import Speller
 from llm.errors import UserError
@@ -168,25 +169,33 @@ class Model:
             if target is None:
                 target = self.generate(rows, temperature=0, max_new_tokens=32)[0].token_ids[:-1]
             elif isinstance(target, str):
-                target = self.tokenizer.encode_plain([_utf8(target)])[0]
+                target = self.tokenizer.encode_plain([utf8(target)])[0]
             rows.append([self.config.start_id, *self.checked(target)])  # type: ignore[arg-type]
         self._require(target is None or len(rows) == 2, "only an encoder-decoder reads a target")
-        params = jax.device_get(self._gathered()) if self.mesh else self.params
-        return look_inside(self.transformer, params, rows, attention)
+        return look_inside(self.transformer, self._on_one_device, rows, attention)
 
     def induction_scores(self, period: int = 50, samples: int = 4, seed: int = 0) -> np.ndarray:
         """[layers, heads]: on random tokens twice over, each head's attention to what came next."""
         self._require(self.config.type == "decoder", "induction heads are a decoder's")
-        period, random = min(period, (self.config.max_length - 1) // 2), np.random.default_rng(seed)
+        if min(period, samples) < 1:
+            raise UserError("an induction score needs a period and samples of 1 or more")
+        if self.config.max_length:
+            period = min(period, (self.config.max_length - 1) // 2)
+        random = np.random.default_rng(seed)
         plain = np.setdiff1d(self.known_ids, [*self.tokenizer.frame, *self.tokenizer.stop_ids])
         start, period = self.tokenizer.prefix or self.tokenizer.ending, min(period, len(plain))
         texts = (start + 2 * random.choice(plain, period, False).tolist() for _ in range(samples))
         maps = (self.inside(text).attention["decoder"] for text in texts)
         return np.mean([induction_scores(each, period) for each in maps], axis=0)
 
-    def _gathered(self) -> Params:
+    @functools.cached_property
+    def _on_one_device(self) -> Params:
+        if not self.mesh:
+            return self.params
+        if sum(x.nbytes for x in jax.tree.leaves(self.params)) > hardware.memory_bytes() / 2:
+            raise UserError("looking inside takes one device, which has no room; use bfloat16")
         with jax.set_mesh(self.mesh):
-            return jax.tree.map(gathered, self.params)
+            return jax.tree.map(lambda x: gathered(x).addressable_data(0), self.params)
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
         """Continue texts, lists of ids or lists of messages. `Request` lists the options."""
@@ -236,11 +245,9 @@ class Model:
         if isinstance(prompt, str):
             # A decoder's prompt is to be continued, so nothing marks its end.
             ending = [] if self.config.type == "decoder" else self.tokenizer.ending
-            prompt = (
-                self.tokenizer.prefix + self.tokenizer.encode_plain([_utf8(prompt)])[0] + ending
-            )
+            prompt = self.tokenizer.prefix + self.tokenizer.encode_plain([utf8(prompt)])[0] + ending
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self.tokenizer.encode_marked(_utf8(chat.render(self.tokenizer, prompt)))
+            prompt = self.tokenizer.encode_marked(utf8(chat.render(self.tokenizer, prompt)))
         if not (ids := self.checked(prompt)):
             raise UserError("a prompt is empty, and the tokenizer adds no start token")
         return ids
@@ -253,14 +260,6 @@ class Model:
         if len(wrong := array[(array < 0) | (array >= size)]):
             raise UserError(f"token id {wrong[0]} is outside the model's vocabulary of {size}")
         return array.tolist()
-
-
-def _utf8(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"the prompt {text!r:.60} is not UTF-8 text") from None
-    return text
 
 
 def _padded(config: ModelConfig, rows: Sequence[Sequence[int]]) -> Tokens:

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from llm.data.tokenizer import Tokenizer
+from llm.data.tokenizer import Tokenizer, utf8
 from llm.model import cost
 from llm.model.config import ModelConfig
 from llm.model.transformer import layout_of
@@ -31,7 +31,7 @@ def summary(config: ModelConfig) -> dict[str, Any]:
 
 def tokens(tokenizer: Tokenizer, text: str) -> dict[str, Any]:
     """Without the special tokens that the tokenizer puts around a text."""
-    (ids,) = tokenizer.encode_plain([text])
+    (ids,) = tokenizer.encode_plain([utf8(text)])
     return {
         "ids": ids,
         "tokens": list(map(tokenizer.spelling, ids)),

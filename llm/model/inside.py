@@ -32,10 +32,12 @@ def look_inside(
     """`rows` is one text, or an encoder-decoder's source and target."""
     config, longest = model.config, max(map(len, rows))
     config.check_length(longest)
-    each_token = config.width + maps * config.heads * longest
-    if (size := 4 * (config.layers + 2 * config.encoder_layers) * longest * each_token) > MAX_BYTES:
+    first, last = len(rows[0]), len(rows[-1])
+    pairs = config.encoder_layers * first**2 + config.layers * last * sum(map(len, rows))
+    states = (config.encoder_layers * first + config.layers * last) * config.width
+    if (size := 4 * (states + maps * config.heads * pairs)) > MAX_BYTES:
         raise UserError(
-            f"looking inside at {longest:,} tokens takes {size / 2**30:,.0f} GiB, and the limit "
+            f"looking inside at {longest:,} tokens takes {size / 2**30:,.1f} GiB, and the limit "
             f"is {MAX_BYTES >> 30}; shorten the text"
         )
     *source, tokens = (Tokens.padded([row], len(row)) for row in rows)

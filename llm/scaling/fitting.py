@@ -11,10 +11,10 @@ import numpy as np
 from llm.data.formats import naming, records
 from llm.errors import UserError
 from llm.files import local_path, location
-from llm.scaling.law import Law, Runs, fit, resampled
+from llm.scaling.law import EXPONENTS, Law, Runs, fit, resampled
 
 MAX_RUNS = 10_000
-_THOUSANDS = re.compile(r"\d{1,3}([,_ ]\d{3})+")
+_THOUSANDS = re.compile(r"\d{1,3}([,._\s]\d{3})+")
 
 
 def fit_scaling(
@@ -42,7 +42,7 @@ def fit_scaling(
         "runs": len(runs.loss),
         "mean_error": float(errors.mean()),
         "largest_error": float(errors.max()),
-        "doubts": _doubts(runs, law, intervals),
+        "doubts": _doubts(runs, law, intervals, errors.mean()),
     }
     if flops:
         figures["best"] = law.best(flops, served) | {
@@ -90,7 +90,7 @@ def _intervals(samples: list[dict[str, float]]) -> dict[str, list[float]]:
     return {name: np.quantile(values, [0.05, 0.95]).tolist() for name, values in columns.items()}
 
 
-def _doubts(runs: Runs, law: Law, intervals: dict[str, list[float]]) -> list[str]:
+def _doubts(runs: Runs, law: Law, intervals: dict[str, list[float]], error: float) -> list[str]:
     """Why these runs cannot pin the law down. Noiseless ones can fit perfectly and still not."""
     doubts, logs = [], np.log(runs[:2])
     for name, exponent, values in zip(
@@ -100,6 +100,12 @@ def _doubts(runs: Runs, law: Law, intervals: dict[str, list[float]]) -> list[str
             doubts += [f"{exponent} needs three or more {name}, over a factor of 3 at least"]
     if not doubts and abs(np.corrcoef(logs)[0, 1]) > 0.98:
         doubts += ["size and tokens change together, so their effects cannot be told apart"]
+    if (distinct := np.unique(logs, axis=1).shape[1]) < 10:
+        doubts += [f"{distinct} different runs are too few to trust the intervals"]
+    if error > 0.02:
+        doubts += [f"the law is off by {error:.1%} on the runs themselves"]
+    if any(not 1.01 * EXPONENTS[0] < each < 0.99 * EXPONENTS[1] for each in law[3:]):
+        doubts += ["an exponent is at the end of its range"]
     for name in ("E", "alpha", "beta"):
         low, high = intervals[name]
         if high > 2 * low:

@@ -14,16 +14,19 @@ from typing import Any
 from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.series import folder_of, survey
 from llm.cluster import hosts
+from llm.data.formats import records
 from llm.errors import UserError
 from llm.files import local_path, new_folder, write_atomically
 from llm.model.cost import active_parameter_count
 from llm.training.config import RunConfig, load_config
 from llm.training.loop import train
 from llm.training.optimizer import WarmupStableDecay
+from llm.training.resume import saved_config
 
 log = logging.getLogger(__name__)
 
 TABLE = "runs.csv"
+_COLUMNS = "parameters", "tokens", "loss", "shape"
 
 
 def sweep_scaling(
@@ -40,7 +43,9 @@ def sweep_scaling(
         raise UserError("a scaling sweep needs shapes, and token counts from 1 to 1e18")
     each_step, root = base.train.batch_size * base.train.seq_len, local_path(base.run_dir)
     lengths = sorted({max(1, round(count / each_step)) for count in tokens})
-    warmup = f"optimizer.schedule.warmup_steps={base.optimizer.schedule.warmup(lengths[0])}"
+    earlier, schedule = _earlier(root, base), _schedule(base)
+    schedule = _schedule(earlier) if earlier and schedule.warmup_steps is None else schedule
+    warmup = f"optimizer.schedule.warmup_steps={schedule.warmup(lengths[0])}"
     grid = {
         shape: [_config(run_file, [*overrides, warmup], root, shape, steps) for steps in lengths]
         for shape in shapes
@@ -51,15 +56,46 @@ def sweep_scaling(
             log.info("%s, %s tokens", shape, f"{config.train.steps * each_step:,}")
             if shorter:
                 hosts.from_first(lambda: _branch(shorter, config))  # noqa: B023
-            result = train(config)
+            result = train(config, always_raise=True)
             size = active_parameter_count(Checkpoint(result.checkpoint).model)
-            row = {"parameters": size, "tokens": config.train.steps * each_step}
-            rows.append(row | {"loss": result.metrics["valid_loss"], "shape": shape})
-            if hosts.is_first():
-                lines = [rows[0], *(each.values() for each in rows)]
-                text = "".join(",".join(map(str, line)) + "\n" for line in lines)
-                write_atomically(root / TABLE, text.encode())
+            values = size, config.train.steps * each_step, result.metrics["valid_loss"], shape
+            rows.append(dict(zip(_COLUMNS, values, strict=True)))
+            hosts.from_first(lambda: _enter(root / TABLE, rows[-1]))
     return {"table": str(root / TABLE), "runs": rows}
+
+
+def _schedule(config: RunConfig) -> WarmupStableDecay:
+    assert isinstance(config.optimizer.schedule, WarmupStableDecay)
+    return config.optimizer.schedule
+
+
+def _earlier(root: Path, base: RunConfig) -> RunConfig | None:
+    """A run that the sweep has already. New ones must be comparable with it."""
+    found = (each for run in sorted(root.glob("*x*-*/")) for each in survey(run)[0])
+    if not (checkpoint := next(found, None)):
+        return None
+    saved = saved_config(checkpoint)
+
+    def shared(config: RunConfig) -> list[Any]:
+        optimizer = config.optimizer.model_dump(exclude={"schedule": {"warmup_steps"}})
+        rows = config.train.batch_size, config.train.seq_len
+        return [config.data, config.tokenizer, config.validation.batches, optimizer, rows]
+
+    if shared(saved) != shared(base):
+        raise UserError(
+            f"the runs in {root} have other data, validation, optimizer or batches, so their "
+            "losses would not be comparable; choose a new run_dir"
+        )
+    return saved
+
+
+def _enter(table: Path, row: dict[str, Any]) -> None:
+    """Beside the rows of earlier sweeps."""
+    known = [values for _, values in records(table, _COLUMNS)] if table.exists() else []
+    rows = {(each[3], each[1]): each for each in [*known, list(map(str, row.values()))]}
+    write_atomically(
+        table, "".join(",".join(x) + "\n" for x in [_COLUMNS, *rows.values()]).encode()
+    )
 
 
 def _config(run_file: Any, overrides: list[str], root: Path, shape: str, steps: int) -> RunConfig:
@@ -67,9 +103,13 @@ def _config(run_file: Any, overrides: list[str], root: Path, shape: str, steps: 
         raise UserError(f"a shape is a width and a number of layers, as in 256x4, not {shape!r}")
     changes = f"model.width={found[1]}", f"model.layers={found[2]}", f"train.steps={steps}"
     config = load_config(run_file, [*overrides, *changes])
-    schedule = config.optimizer.schedule
-    assert isinstance(schedule, WarmupStableDecay)
-    checkpoint = config.checkpoint.replace(at=[min(steps, schedule.last_stable(steps))])
+    if (stable := (schedule := _schedule(config)).last_stable(steps)) == steps or schedule.warmup(
+        steps
+    ) > steps / 2:
+        raise UserError(
+            f"a run of {steps} steps is too short to warm up and decay; give it more tokens"
+        )
+    checkpoint = config.checkpoint.replace(at=[stable])
     return config.replace(run_dir=str(root / f"{shape}-{steps}"), checkpoint=checkpoint)
 
 

@@ -48,8 +48,11 @@ class Result(NamedTuple):
     """The last row of `metrics.jsonl`."""
 
 
-def train(config: RunConfig, from_step: int | None = None) -> Result:
-    """Train to `train.steps`, going on from the latest checkpoint or from that of `from_step`."""
+def train(config: RunConfig, from_step: int | None = None, *, always_raise: bool = False) -> Result:
+    """Train to `train.steps`, going on from the latest checkpoint or from that of `from_step`.
+
+    A signal in the last step is an interruption only if `always_raise`.
+    """
     messages.show()
     hardware.start()
     hosts.require_same([config.model_dump(mode="json"), from_step], "run file and arguments")
@@ -59,7 +62,9 @@ def train(config: RunConfig, from_step: int | None = None) -> Result:
     ):
         try:
             with contextlib.ExitStack() as stack:
-                result = _train(config, from_step, stack, to_the_end)
+                result, signal = _train(config, from_step, stack, to_the_end)
+            if signal and always_raise:
+                raise Interrupted(signal, f"finished {config.run_dir}; run again to go on")
         except (Interrupted, Diverged, Misjudged):  # raised in all; the first may still be saving
             hosts.barrier()
             raise
@@ -72,7 +77,8 @@ def _train(
     from_step: int | None,
     stack: contextlib.ExitStack,
     to_the_end: contextlib.ExitStack,
-) -> Result:
+) -> tuple[Result, int]:
+    """With the number of a signal that came too late to stop it, or 0."""
     run_dir = location(config.run_dir)
     if run_dir.is_file():
         raise UserError(f"run_dir: {run_dir} is a file; name a folder")
@@ -89,16 +95,17 @@ def _train(
     folder = RunFolder(run_dir, config.checkpoint, job.steps_done, check_lock, stack)
     if job.resumed and job.steps_done == config.train.steps:
         log.info("the run is finished; raise train.steps to extend it")
-        return Result(job.resumed.folder, folder.last)
+        return Result(job.resumed.folder, folder.last), 0
     with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(config, job.plan):
         loop.begin(folder)
         try:
-            loop.run(folder, to_the_end.enter_context(signals.deferred()))
+            loop.run(folder, poll := to_the_end.enter_context(signals.deferred()))
         except Misjudged:
             if (step := int(folder.last.get("step", 0))) > loop.saved:
                 loop.save(step, folder)
             raise
-    return Result(folder.series.folder(config.train.steps), folder.last)
+        folder.series.wait()
+        return Result(folder.series.folder(config.train.steps), folder.last), poll()()
 
 
 def _first_sound_start(config: RunConfig, run_dir: Path, from_step: int | None) -> "_Loop":
@@ -135,6 +142,11 @@ class _Loop:
             execution.announce(job.plan)
             kind = next(s for k, s in _SUPPLIES.items() if isinstance(trainer.objective, k))
             self.supply = kind(job, self.state)
+            if isinstance(trainer.objective, OnDialogues):
+                read = job.config.train.steps * self.supply.job.share.batch_size
+                log.info(
+                    "the run is %.2f epochs", read / sum(rows.count for rows, _ in job.mixture)
+                )
             started, batch = time.perf_counter(), self.supply.example()
             with hosts.watched("compiling", hosts.SLOW):
                 self.step = trainer.compile(self.state, batch)

@@ -1,5 +1,6 @@
 """DPO's supply. The reference scores each row once, and the run folder keeps the scores."""
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -7,6 +8,7 @@ import itertools
 import json
 import logging
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,9 @@ class _Table:
 
     def load(self) -> None:
         if hosts.from_first(self._path.exists):
-            with np.load(io.BytesIO(self._path.read_bytes())) as saved:
+            content = io.BytesIO(self._path.read_bytes())
+            damage = zipfile.BadZipFile, ValueError, EOFError, KeyError  # they are scored again
+            with contextlib.suppress(*damage), np.load(content) as saved:
                 parts = np.split(saved["scores"], saved["counts"].cumsum()[:-1])
                 self.scores = dict(zip(saved["rows"].tolist(), parts, strict=True))
         hosts.barrier()

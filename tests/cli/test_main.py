@@ -85,7 +85,7 @@ def test_shipped_configs_load(path):
 
 
 def test_help_does_not_import_jax():
-    program = "import sys, llm.cli.main; sys.exit('jax' in sys.modules)"
+    program = "import sys, llm.cli.main; sys.exit(bool({'jax', 'pydantic'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

@@ -66,7 +66,9 @@ def test_runs_that_fit_perfectly_and_say_little(tmp_path, capsys, sizes, tokens,
 def test_tables_as_people_save_them(tmp_path):
     path = tmp_path / "runs.csv"
     path.write_bytes(
-        ("\ufeffLoss;name;Tokens;PARAMETERS\r\n\r\n" + "2,5;a;1e9;1,200,000\r\n" * 6).encode()
+        (
+            "\ufeffLoss;name;Tokens;PARAMETERS\r\n\r\n" + "2,5;a;1.000.000.000;1,200,000\r\n" * 6
+        ).encode()
     )
     assert np.array(read_runs(path))[:, 0].tolist() == [1.2e6, 1e9, 2.5]
     for rows, cause in {"1,1,1\n": "has 1", "1,1,nan\n": r"runs\.csv:2: loss must be"}.items():
@@ -84,9 +86,7 @@ def test_a_plan_predicts_its_loss(run_file, tmp_path):
 def test_a_sweep_shares_steps_and_equals_separate_runs(run_file, tmp_path, capsys):
     command = "scaling", "sweep", run_file, "checkpoint={keep: 1}", "--shapes", "16x1"
     first = figures(capsys, *command, "--tokens", "1280")["runs"]
-    runs = figures(capsys, *command, "--tokens", "1280,2560", "optimizer.schedule.warmup_steps=0")[
-        "runs"
-    ]
+    runs = figures(capsys, *command, "--tokens", "1280,2560")["runs"]
     assert runs[:1] == first and column(runs, "tokens") == [1280, 2560]
     assert column(read_metrics(tmp_path / "run/16x1-20"), "step") == list(range(9, 21))
     settings = "model.width=16", "train.steps=20", "optimizer.schedule.warmup_steps=0"
@@ -94,4 +94,6 @@ def test_a_sweep_shares_steps_and_equals_separate_runs(run_file, tmp_path, capsy
         train(run_file, *settings, f"run_dir={tmp_path}/alone")[-1]["valid_loss"] == runs[1]["loss"]
     )
     assert (tmp_path / "run/runs.csv").read_text().count("\n") == 3
+    assert "too short" in run(capsys, *command, "--tokens", "128")[2]
+    assert "comparable" in run(capsys, *command, "--tokens", "1280", "validation.batches=1")[2]
     assert run(capsys, *command, "--shapes", "big", "--tokens", "1e3")[0] == 2

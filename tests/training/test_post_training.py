@@ -39,7 +39,8 @@ def test_dpo_scores_with_its_reference_once(run_file, tmp_path, monkeypatch):
         again = train(run_file, STAGES["dpo"], "train.steps=6", from_step=2)
     assert column(again) == column(rows) and len(stored) == 2
     assert {path: path.read_bytes() for path in stored} == stored
-    shutil.rmtree(tmp_path / "run/reference")  # so they come from init_from, not from the policy
+    for path in stored:  # so they come from init_from again, and not from the policy
+        path.write_bytes(stored[path][:-30])
     assert column(train(run_file, STAGES["dpo"], "train.steps=6", from_step=2)) == column(rows)
 
 
