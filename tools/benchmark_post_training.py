@@ -21,9 +21,9 @@ def steps_of(rows: int, micro: int) -> dict[str, int]:
 
 
 def trl_settings(stage: str, examples: int) -> list[dict]:
-    """The fastest that we found."""
+    """The fastest that we found. Each contender takes 7 GB or more, so there is one."""
     if stage == "sft":
-        return [{"packing": True, "max_length": 512, **steps_of(8, 1)}]
+        return [{"packing": True, "max_length": 512, "torch_compile": True, **steps_of(8, 2)}]
     if stage == "dpo":
         return [{"precompute_ref_log_probs": True, **steps_of(48, 4)}]
     return [steps_of(examples, 8)]

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from llm import hardware
@@ -48,7 +49,9 @@ class Online(Supply):
         dtype = job.plan.trainer.model.execution.dtype
         self._judge = Judge(objective.rewards, functools.partial(load, dtype=dtype, mesh=mesh))
         judges = {label: model.params for label, model in self._judge.models.items()}
-        self.record = job.record | {"reference": self._reference.identity, "judges": digest(judges)}
+        with jax.set_mesh(mesh and job.plan.mesh):
+            identities = {"reference": self._reference.identity, "judges": digest(judges)}
+        self.record = job.record | identities
         if job.resumed and job.resumed.manifest.run["judges"] != self.record["judges"]:
             raise refusal(job.resumed, "the reward model, or its dtype, is not the same as before")
         data: Any = filter(None, [job.corpus.valid, *(each for each, _ in job.corpus.train)])

@@ -1,6 +1,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -124,6 +126,19 @@ def test_from_a_reward_model_to_ppo(run_file, tmp_path):
     llm.convert(tmp_path / "judge/checkpoints/0000002", exported)
     with pytest.raises(llm.UserError, match="the reward model, or its dtype, is not the same"):
         train(run_file, *settings, "train.steps=13", "train.batch_size=32")
+
+
+def test_with_a_lane_for_each_core(run_file, tmp_path):
+    """In a real process, where the sampler and the judge have one device and training has all."""
+    train(run_file, STAGES["reward_model"], f"run_dir={tmp_path}/judge")
+    judge = f"objective.rewards={{type: model, path: {tmp_path}/judge}}"
+    settings = STAGES["ppo"], judge, "lora.quantize=int8", "dtype=auto"
+    command = [sys.executable, "-m", "llm", "train", run_file, *settings]
+    subprocess.run(command, check=True)
+    unbroken = figures_of(read_metrics(tmp_path / "run"))
+    subprocess.run([*command, "--from-step=2"], check=True)
+    assert figures_of(read_metrics(tmp_path / "run")) == unbroken
+    assert unbroken[0]["kl"] == pytest.approx(0, abs=1e-5)
 
 
 def test_a_reward_that_fails_loses_no_step(run_file, tmp_path):
