@@ -1,8 +1,8 @@
 """Packs documents into rows and rows into batches. Batch n depends only on the seed and n."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import grain
 import jax
@@ -67,6 +67,10 @@ def validation_batches(
     return _batched(read, batch_size, own_rows)
 
 
+def stacked(rows: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
+
+
 def prefetched(batches: grain.MapDataset) -> grain.DatasetIterator:
     return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
 
@@ -98,7 +102,6 @@ def _batched(
     """Only `own_rows` of each batch are read."""
 
     def batch(number: int) -> Batch:
-        read = [rows[number * size + row] for row in own_rows or range(size)]
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *read)
+        return stacked(rows[number * size + row] for row in own_rows or range(size))
 
     return grain.MapDataset.range(len(rows) // size).map(batch)

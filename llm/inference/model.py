@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from llm import hardware
 from llm.data import chat
+from llm.data.batches import stacked
 from llm.data.pairs import joined
 from llm.data.tokenizer import Tokenizer, utf8
 from llm.data.trees import pack
@@ -137,14 +138,8 @@ class Model:
             count = shards(ACTIVATION_RULES["B"])
             packed = pack(list(map(len, rows)), length, range(len(rows)))
             for some in itertools.batched(packed + [[]] * (-len(packed) % count), count):
-                laid = [joined([rows[n] for n in row], length) for row in some]
-                found = np.asarray(
-                    _logits(
-                        self.transformer,
-                        self.params,
-                        Tokens(*np.stack([each[:3] for each in laid], 1)),
-                    )
-                )
+                tokens = stacked(joined([rows[n] for n in row], length) for row in some)
+                found = np.asarray(_logits(self.transformer, self.params, tokens))
                 for row, values in zip(some, found, strict=True):
                     scores[row] = values[np.cumsum([len(rows[n]) for n in row], dtype=int) - 1, 0]
         return scores

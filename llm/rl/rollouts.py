@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from llm.cluster import hosts
+from llm.data.batches import stacked
 from llm.data.trees import Form, Prompt, Tree, pack
 from llm.generate.scheduler import Provision
 from llm.inference.generation import Generation, Job, Request
@@ -87,8 +87,7 @@ class Experience:
         # Each device takes a run of rows, and stops at its last that is used.
         turns = np.arange(rows).reshape(devices, -1).T.ravel().argsort()
         packed = [packed[n] if n < len(packed) else [] for n in turns]
-        laid = [form.row([trees[n] for n in row]) for row in packed]
-        batch = jax.tree.map(lambda *leaves: np.stack(leaves), *laid)
+        batch = stacked(form.row([trees[n] for n in row]) for row in packed)
         self.batch: Batch = batch._replace(extras=None)
         self._order = [n for row in packed for tree in row for n in members[tree]]
 

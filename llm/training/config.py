@@ -98,6 +98,9 @@ class RunConfig(Config):
         if getattr(objective, "valid_fraction", 0) and self.data.valid:
             raise ValueError("give either data.valid or objective.valid_fraction")
         if isinstance(objective, Policy):
+            if "batch_size" not in train.model_fields_set:  # 8 replies would be one group
+                size = objective.group_size * max(8, 64 // objective.group_size)
+                vars(self).update(train=(train := train.model_copy(update={"batch_size": size})))
             if train.batch_size % objective.group_size:
                 raise ValueError(
                     f"train.batch_size ({train.batch_size}) counts replies, so it must be a "

@@ -58,12 +58,8 @@ class Online(Supply):
         length = max(int(each.sizes[:, 0].max()) for each in data) + objective.max_new_tokens
         _check_rope(job.model, length)
         capacity = bucket(length, 64 if hardware.on_cpu() else 512)  # in attention's blocks
-        self._provision = Provision(
-            size,
-            capacity,
-            bytes_on_a_device([state[:2], judges])
-            + (0 if state.frozen else bytes_on_a_device(self._first)),
-        )
+        held = bytes_on_a_device([state[:2], judges, None if state.frozen else self._first])
+        self._provision = Provision(size, capacity, held)
 
     def example(self) -> Batch:
         size, shape = self.job.config.train.batch_size, self._objective.row_shape(self._form.length)
@@ -135,9 +131,8 @@ class Online(Supply):
 
 def _check_rope(model: ModelConfig, length: int) -> None:
     """A reply is sampled before its length is known, and would be trained at other frequencies."""
-    if isinstance(model.position, Rope) and model.position.spectrum(model.head_size).regime(
-        np.array(length)
-    ):
+    rope = model.position
+    if isinstance(rope, Rope) and rope.spectrum(model.head_size).regime(np.array(length)):
         raise UserError(
             f"this model's RoPE scaling changes within {length:,} tokens; lower train.seq_len and "
             "objective.max_new_tokens to its original length, or set a fixed scaling in rope"

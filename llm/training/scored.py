@@ -12,13 +12,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from llm import messages
 from llm.checkpoint import digests
 from llm.cluster import hosts
-from llm.data.batches import Rows
+from llm.data.batches import Rows, stacked
 from llm.files import location, write_atomically
 from llm.tokens import Batch
 from llm.training import run_folder
@@ -104,7 +103,7 @@ class Scored(Supply):
 
     def _score(self, table: _Table, rows: tuple[int, ...], params: Any) -> None:
         read = [table.rows.read(row, 0, np.random.default_rng(0)) for row in rows]
-        scores = self._reference.measure(params, jax.tree.map(lambda *x: np.stack(x), *read))
+        scores = self._reference.measure(params, stacked(read))
         for row, batch, found in zip(rows, read, scores, strict=True):
             table.scores[row] = found[: batch.extras["reply"].max() + 1].copy()
 

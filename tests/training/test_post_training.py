@@ -216,6 +216,7 @@ def test_default_rates_suit_the_objective(run_file):
     def rate(*overrides):
         return llm.load_config(run_file, overrides).optimizer.learning_rate
 
+    assert llm.load_config(run_file, ["objective=grpo", "train={}"]).train.batch_size == 64
     assert rate("objective=dpo") == 1e-2
     assert rate("objective=dpo", "optimizer={}") == 1e-6
     assert rate("objective=sft", "optimizer=muon", "lora={}") == 2e-4
