@@ -49,7 +49,7 @@ class Online(Supply):
         dtype = job.plan.trainer.model.execution.dtype
         self._judge = Judge(objective.rewards, functools.partial(load, dtype=dtype, mesh=mesh))
         judges = {label: model.params for label, model in self._judge.models.items()}
-        with jax.set_mesh(mesh and job.plan.mesh):
+        with jax.set_mesh(job.plan.mesh if mesh else None):
             identities = {"reference": self._reference.identity, "judges": digest(judges)}
         self.record = job.record | identities
         if job.resumed and job.resumed.manifest.run["judges"] != self.record["judges"]:

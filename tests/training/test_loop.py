@@ -202,7 +202,7 @@ def test_a_folder_of_data_leaves_out_validation_files_and_the_runs_own(run_file,
 def test_the_choices_for_accelerators_give_the_same_losses(run_file, tmp_path, monkeypatch):
     on_cpu = train(run_file, "train.seq_len=200", f"run_dir={tmp_path}/cpu")
     monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    monkeypatch.setattr(hardware, "compiler_options", dict)
+    monkeypatch.setattr(hardware, "compiler_options", lambda hoist: {})
     jax.clear_caches()
     assert column(train(run_file, "train.seq_len=200")) == pytest.approx(column(on_cpu), rel=1e-4)
     jax.clear_caches()

@@ -86,13 +86,14 @@ def test_bfloat16_gradients_point_the_same_way():
 
 
 def test_accumulation_does_not_average_averages():
-    def stated_losses(model, params, batch):
-        total = (batch.weights * batch.targets).sum() + 0 * params["embedding"].sum()
-        return Sums(total, batch.weights.sum(), {"loss": total})
+    class StatedLosses(LanguageModel):
+        def __call__(self, model, params, batch):
+            total = (batch.weights * batch.targets).sum() + 0 * params["embedding"].sum()
+            return Sums(total, batch.weights.sum(), {"loss": total})
 
     tokens = Tokens.padded([[0], [0] * 9], 9)
     batch = Batch(tokens, np.int32([[4] * 9, [1] * 9]), np.float32(tokens.segments))
-    assert one_step(batch=batch, micro=1, objective=stated_losses)[1]["loss"] == pytest.approx(1.3)
+    assert one_step(batch=batch, micro=1, objective=StatedLosses())[1]["loss"] == pytest.approx(1.3)
 
 
 def test_adamw_clips_then_decays_all_but_the_norms():
@@ -127,12 +128,13 @@ def test_muon_orthogonalises_each_matrix_and_no_table(mesh):
 
 
 def test_small_updates_are_not_swallowed_in_bfloat16():
-    def constant_gradient(model, params, batch):
-        total = params["decoder"]["final_norm"]["scale"].sum()
-        return Sums(total, batch.weights.sum(), {"loss": total})
+    class ConstantGradient(LanguageModel):
+        def __call__(self, model, params, batch):
+            total = params["decoder"]["final_norm"]["scale"].sum()
+            return Sums(total, batch.weights.sum(), {"loss": total})
 
     with on_mesh():
-        trainer, params = set_up(objective=constant_gradient, execution={"dtype": "bfloat16"})
+        trainer, params = set_up(objective=ConstantGradient(), execution={"dtype": "bfloat16"})
         state, batch = trainer.start(jax.tree.map(jax.numpy.ones_like, params)), to_devices(BATCH)
         step = trainer.compile(state, batch)
         for _ in range(100):
