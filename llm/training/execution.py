@@ -45,7 +45,9 @@ class Plan(NamedTuple):
         return f"{kind}, {self.trainer.model.execution.dtype}, {self.strategy}"
 
 
-def work_of(config: RunConfig, model: ModelConfig, dtype: str, adapter: Adapter | None) -> Work:
+def work_of(
+    config: RunConfig, model: ModelConfig, dtype: str, adapter: Adapter | None = None
+) -> Work:
     objective, size = config.objective, 4 if dtype == "float32" else 2
     row, muon = objective.row_shape(config.train.seq_len), config.optimizer.type == "muon"
     # The reference, and in RL the rounded weights that sample.

@@ -87,7 +87,7 @@ def plan(
         loss = Law(*map(fitted_law.__getitem__, Law._fields)).loss(active, tokens)
         figures["law"] = {"loss": loss, "best": fitted_law["best"], "doubts": fitted_law["doubts"]}
     if compile:
-        result = rehearse(config, work, dtype, best.strategy)
+        result = rehearse(config, model, dtype, best.strategy, adapter)
         figures["compiled"] = {
             "memory_bytes": result.memory,
             "fits": result.memory <= device.memory,

@@ -14,10 +14,12 @@ from jax.sharding import Mesh
 from llm.accelerators import ACCELERATORS
 from llm.cluster.membership import has_cuda
 from llm.errors import UserError
-from llm.planning.work import Strategy, Work
+from llm.model.config import ModelConfig
+from llm.model.lora import Adapter
+from llm.planning.work import Strategy
 from llm.sharding import build_mesh, spec
 from llm.training.config import RunConfig
-from llm.training.execution import trainer_for
+from llm.training.execution import trainer_for, work_of
 
 _COLLECTIVE = re.compile(
     r"= (?P<shape>.*?) (?P<kind>all-gather|all-reduce|all-to-all|reduce-scatter|collective-\w+?)"
@@ -43,7 +45,14 @@ class Rehearsal(NamedTuple):
     seconds: float
 
 
-def rehearse(config: RunConfig, work: Work, dtype: str, strategy: Strategy) -> Rehearsal:
+def rehearse(
+    config: RunConfig,
+    model: ModelConfig,
+    dtype: str,
+    strategy: Strategy,
+    adapter: Adapter | None = None,
+) -> Rehearsal:
+    work = work_of(config, model, dtype, adapter)
     trainer = trainer_for(config, work, dtype, strategy)
     mesh = build_mesh(strategy.mesh, h100s(strategy.mesh.size))
     started = time.perf_counter()
