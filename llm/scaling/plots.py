@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, ticker
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
@@ -36,5 +36,11 @@ def save(runs: Runs, law: Law, path: Path) -> None:
     errors.scatter(runs.tokens / runs.parameters, misses, **dots)
     errors.axhline(0, color="black", linewidth=0.8)
     errors.set(xscale="log", xlabel="tokens a parameter", ylabel="%", title="Runs above the law")
+    for axis in (curves.xaxis, errors.xaxis):  # the usual labels collide over a short range
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axis.set(
+            major_formatter=ticker.EngFormatter(sep=""), minor_formatter=ticker.NullFormatter()
+        )
     figure.savefig(picture := io.BytesIO(), format=kind, dpi=110)
     write_atomically(path, picture.getvalue())

@@ -199,8 +199,11 @@ def test_a_sweep_over_two_processes(run_file, tmp_path):
 @pytest.mark.parametrize(("stage", "mesh"), [("dpo", "data"), ("grpo", "data"), ("ppo", "fsdp")])
 def test_post_training_runs_and_resumes_on_two_processes(tmp_path, stage, mesh):
     run_file = write_post_run(tmp_path)
-    alone = figures_of(train(run_file, STAGES[stage], f"run_dir={tmp_path}/alone"))
-    command = 2, "train", run_file, STAGES[stage], f"mesh.{mesh}=2"
+    # Half of the replies earn this reward. With none, Adam would magnify the gradient's rounding.
+    objective = STAGES[stage].replace("pattern: w9", "pattern: 'w1[0-4]'")
+    alone = figures_of(train(run_file, objective, f"run_dir={tmp_path}/alone"))
+    assert min(column(alone, "grad_norm")) > 0.01
+    command = 2, "train", run_file, objective, f"mesh.{mesh}=2"
     finish(*command)
     together = figures_of(read_metrics(tmp_path / "run"))
     assert together == [pytest.approx(row, rel=1e-3, abs=1e-5) for row in alone]
