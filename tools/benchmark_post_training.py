@@ -25,7 +25,7 @@ def trl_settings(stage: str, examples: int) -> list[dict]:
     if stage == "sft":
         return [{"packing": True, "max_length": 512, "torch_compile": True, **steps_of(8, 2)}]
     if stage == "dpo":
-        return [{"precompute_ref_log_probs": True, **steps_of(48, 4)}]
+        return [{"precompute_ref_log_probs": True, **steps_of(48, 12)}]
     return [steps_of(examples, 8)]
 
 
