@@ -280,3 +280,13 @@ def test_released_formats_still_open_and_resume(tmp_path, monkeypatch, version):
         logits = llm.load(source, dtype="float32").logits([[5, 6, 7]])[0, -1, :4]
         assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)
     assert column(train("run.yaml"))[-2:] == pytest.approx(expected["last_losses"], rel=1e-4)
+
+
+def test_a_released_run_with_adapters_still_opens_and_resumes(tmp_path, monkeypatch):
+    """Without its `init_from`, which the copy leaves behind."""
+    stored = Path(__file__).with_name("format_2") / "adapted"
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    expected = json.loads(Path("expected.json").read_text())
+    logits = llm.load("run", dtype="float32").logits([[5, 6, 7]])[0, -1, :4]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    assert column(train("run.yaml")) == pytest.approx(expected["last_losses"], rel=1e-4)
