@@ -158,11 +158,16 @@ class ModelConfig(Config):
         return 1 if self.head == "score" else len(self.labels) or self.vocab_size
 
     @property
+    def follows_length(self) -> bool:
+        """Whether a sequence's final length changes how its tokens are rotated."""
+        position = self.position
+        return isinstance(position, Rope) and position.spectrum(self.head_size).follows_length
+
+    @property
     def can_share_prompts(self) -> bool:
         """Whether a reply means the same when other replies lie between it and its prompt."""
-        if isinstance(self.position, Rope):
-            return not (self.window or self.position.spectrum(self.head_size).follows_length)
-        return not self.window and self.position.type not in ("alibi", "buckets")
+        by_distance = self.window or self.position.type in ("alibi", "buckets")
+        return not (by_distance or self.follows_length)
 
     def check_length(self, length: int) -> None:
         """JAX would clamp a position past the table, and go on without a word."""

@@ -58,6 +58,8 @@ class Stack(nn.Module):
         if cache is None:
             measure = on_each_shard(sequence_lengths, ["B", "B"], "B")
             final_lengths = measure(tokens.segments, tokens.positions)
+            if in_ring and not (self.spectrum or c.follows_length):
+                final_lengths = tokens.positions  # any will do, and these need no gathering
             if in_ring:
                 x, tokens, final_lengths = ring.dealt((x, tokens, final_lengths))
             flags = {"causal": self.causal, "in_ring": in_ring, "branching": branching}

@@ -46,10 +46,7 @@ class Spectrum(NamedTuple):
 
     def rotation(self, positions: Int[Array, "B T"], lengths: Array) -> Rotation:
         """Always in float32: bfloat16 cannot tell position 257 from 256."""
-        # Left unused, the lengths are never computed, which saves a ring from gathering its rows.
-        fixed = isinstance(self.long, np.ndarray) and not self.follows_length
-        frequencies = self.short if fixed else self.frequencies(lengths)
-        angles = positions[..., None].astype(jnp.float32) * frequencies
+        angles = positions[..., None].astype(jnp.float32) * self.frequencies(lengths)
         return Rotation(*(self.magnitude * wave(angles[:, :, None]) for wave in (jnp.cos, jnp.sin)))
 
 
