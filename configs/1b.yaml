@@ -8,6 +8,6 @@ data:
 tokenizer: corpus/tokenizer.json
 model: {width: 2048, layers: 20, heads: 16, kv_heads: 4, ffn_width: 7168, qk_norm: true}
 objective: {z_loss: 1e-4}
-optimizer: {learning_rate: 6e-4}
+optimizer: {type: adamw, learning_rate: 6e-4}
 train: {steps: 50000, batch_size: 128, seq_len: 4096}
 checkpoint: {every: 1000, keep_every: 10000}

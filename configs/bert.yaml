@@ -17,6 +17,6 @@ model:
   gated: false
   biases: [qkv, output, ffn]
   head: transformed_tokens
-optimizer: {type: muon, learning_rate: 2e-3}
+optimizer: {learning_rate: 2e-3}
 # Short rows: the loss stalls until attention finds the neighbours, and longer ones stall longer.
 train: {steps: 2000, batch_size: 64, seq_len: 32}

@@ -7,6 +7,5 @@ data:
   valid: runs/demo-text/valid.jsonl
 tokenizer: {vocab_size: 2048}
 model: {width: 128, layers: 4, heads: 2, ffn_width: 512, qk_norm: true}
-optimizer: {type: muon, learning_rate: 5e-3}
 train: {steps: 600, batch_size: 32, seq_len: 128}
 validation: {every: 150, batches: 4}

@@ -5,7 +5,7 @@ init_from: HuggingFaceTB/SmolLM2-135M
 rope: {type: yarn, factor: 4}
 # A token sees only its own document, so these must be about as long as a row: books, repositories.
 data: {train: data/long/train, valid: data/long/valid}
-optimizer: {learning_rate: 2e-5, weight_decay: 0}
+optimizer: {learning_rate: 2e-5}
 train: {steps: 400, batch_size: 8, seq_len: 32768}
 mesh: {data: 2, context: 4}
 validation: {every: 100, batches: 2}

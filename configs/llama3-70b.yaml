@@ -12,6 +12,6 @@ model:
   tie_embeddings: false
   position: {theta: 500000}
 objective: {z_loss: 1e-4}
-optimizer: {learning_rate: 1.5e-4, schedule: cosine}
+optimizer: {type: adamw, learning_rate: 1.5e-4, schedule: cosine}
 train: {steps: 170000, batch_size: 1024, seq_len: 8192}
 checkpoint: {every: 250, keep_every: 10000}

@@ -13,6 +13,6 @@ model:
   position: {theta: 1000000}
   experts: {count: 8, active: 2}
 objective: {z_loss: 1e-4}
-optimizer: {learning_rate: 3e-4, schedule: cosine}
+optimizer: {type: adamw, learning_rate: 3e-4, schedule: cosine}
 train: {steps: 62000, batch_size: 1024, seq_len: 4096}
 checkpoint: {every: 250, keep_every: 10000}

@@ -6,5 +6,4 @@ model:
   width: 128
   layers: 4
   experts: {count: 8, active: 2, width: 128}
-optimizer: {type: muon, learning_rate: 3e-3}
 train: {steps: 500, batch_size: 16, seq_len: 256}

@@ -3,7 +3,6 @@ run_dir: runs/scaling
 data: {train: corpus/train, valid: corpus/valid}
 tokenizer: {vocab_size: 512}
 model: {head_size: 16}
-optimizer: {learning_rate: 4e-3}
 train: {batch_size: 16, seq_len: 128}
 validation: {every: 100000, batches: 64}
 checkpoint: {every: 5000}

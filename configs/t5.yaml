@@ -12,5 +12,5 @@ model:
   attention_scale: 1
   activation: gelu_tanh
   tie_embeddings: false
-optimizer: {type: muon, learning_rate: 3e-3}
+optimizer: {learning_rate: 3e-3}
 train: {steps: 1000, batch_size: 32, seq_len: 128}

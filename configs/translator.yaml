@@ -16,5 +16,5 @@ model:
   gated: false
   biases: [ffn]
   dropout: 0.1
-optimizer: {type: muon, learning_rate: 3e-3, schedule: {decay_fraction: 0.6}}
+optimizer: {learning_rate: 3e-3, schedule: {decay_fraction: 0.6}}
 train: {steps: 1200, batch_size: 32, seq_len: 128}

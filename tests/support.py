@@ -89,7 +89,7 @@ run_dir: {folder}/run
 data: {{train: {folder}/train.jsonl, valid: {folder}/valid.jsonl}}
 tokenizer: {{vocab_size: 400}}
 model: {{width: 32, layers: 1, heads: 2}}
-optimizer: {{learning_rate: 1e-2}}
+optimizer: {{type: adamw, learning_rate: 1e-2}}
 train: {{steps: 6, batch_size: 8, seq_len: 16}}
 checkpoint: {{every: 2, keep: null}}
 dtype: float32

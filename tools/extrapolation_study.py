@@ -18,6 +18,8 @@ from llm.training.config import RunConfig
 LENGTH, FACTOR = 128, 4
 LENGTHS = [LENGTH * n for n in (1, 2, 4, 8)]
 TOKENS = 4096  # in a step
+OPTIMIZER = {"type": "muon", "table_factor": 1, "momentum": 0.95, "weight_decay": 0.1}
+OPTIMIZER |= {"schedule": {"decay_fraction": 0.2, "final_fraction": 0.1}}
 SCALINGS = {"PI": "linear", "NTK": "ntk", "YaRN": "yarn"}
 
 
@@ -35,7 +37,7 @@ def main() -> None:
         settings = {
             "run_dir": str(args.folder / name),
             "data": {"train": args.books, "valid": args.held_out},
-            "optimizer": {"type": "muon", "learning_rate": rate},
+            "optimizer": OPTIMIZER | {"learning_rate": rate},
             "train": {"steps": steps, "batch_size": TOKENS // length, "seq_len": length},
             "validation": {"every": steps, "batches": 1},
             "seed": args.seed,

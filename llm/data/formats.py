@@ -35,7 +35,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 def records(path: Path, fields: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
     """The values of some fields, which are found in any letter case."""
     for place, row in whole_records(path, fields):
-        yield place, [row[_field(list(row), field, place)] for field in fields]
+        yield place, [row[field_name(list(row), field, place)] for field in fields]
 
 
 def whole_records(path: Path, fields: Sequence[str] = ()) -> Iterator[Record]:
@@ -148,7 +148,7 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                     cells = [cell.strip().lower() for cell in row]
                     header = is_csv or not fields or fields[0].lower() in cells
                     names = row if header else list(fields)
-                    found = [_field(names, field, f"{path}:{line}") for field in fields]
+                    found = [field_name(names, field, f"{path}:{line}") for field in fields]
                     wanted = {name: names.index(name) for name in found or names}
                     if header:
                         continue
@@ -179,7 +179,7 @@ def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
             path.open("rb") as file,
             arrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table,
         ):
-            names = [_field(table.schema_arrow.names, field, str(path)) for field in fields]
+            names = [field_name(table.schema_arrow.names, field, str(path)) for field in fields]
             batches = table.iter_batches(batch_size=256, columns=names or None, use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
@@ -195,7 +195,7 @@ def _arrow() -> Any:
     return pyarrow
 
 
-def _field(names: list[str], wanted: str, place: str) -> str:
+def field_name(names: list[str], wanted: str, place: str) -> str:
     if wanted in names:
         return wanted
     alike = [name for name in names if name.strip().lower() == wanted.lower()]

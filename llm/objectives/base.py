@@ -41,8 +41,8 @@ class BaseObjective(Config):
     special_tokens: ClassVar[tuple[str, ...]] = ()
     """What a tokenizer that is trained for this objective must hold."""
     validated: ClassVar[tuple[str, ...]] = ("loss", "accuracy")
-    learning_rates: ClassVar[tuple[float, float] | None] = None
-    """The defaults for all weights and for adapters, if they are not those of pretraining."""
+    learning_rates: ClassVar[tuple[float, float]] = 5e-5, 2e-4
+    """The defaults for fine-tuning all weights, and adapters."""
     takes_dropout: ClassVar[bool] = True
     ragged: ClassVar[bool] = False
     """Whether a device's last rows are often all padding."""

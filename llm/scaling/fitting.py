@@ -62,7 +62,7 @@ def fit_scaling(
 def read_runs(table: str | os.PathLike[str]) -> Runs:
     with naming(path := location(table)):
         rows = [
-            [_number(place, *cell) for cell in zip(Runs._fields, values, strict=True)]
+            [number(place, *cell) for cell in zip(Runs._fields, values, strict=True)]
             for place, values in itertools.islice(records(path, Runs._fields), MAX_RUNS + 1)
         ]
     if not len(Law._fields) < len(rows) <= MAX_RUNS:
@@ -71,18 +71,20 @@ def read_runs(table: str | os.PathLike[str]) -> Runs:
     return Runs(*np.array(rows).T)
 
 
-def _number(place: str, name: str, value: Any) -> float:
+def number(place: str, name: str, value: Any) -> float:
     """A spreadsheet writes counts with separators, and a loss perhaps with a decimal comma."""
     text = str(value).strip()
-    if name != "loss" and _THOUSANDS.fullmatch(text):
+    if name != "loss" and isinstance(value, str) and _THOUSANDS.fullmatch(text):
+        if re.fullmatch(r"\d+\.\d+", text):
+            raise UserError(f"{place}: {text} may be a fraction or thousands; write it in full")
         text = re.sub(r"\D", "", text)
     try:
-        number = float(text.replace(",", "."))
+        found = float(text.replace(",", "."))
     except ValueError:
-        number = math.nan
-    if not (1e-9 if name == "loss" else 1) <= number < 1e30:
+        found = math.nan
+    if not (1e-9 if name == "loss" else 1) <= found < 1e30:
         raise UserError(f"{place}: {name} must be a positive number, not {value!r:.40}")
-    return number
+    return found
 
 
 def _intervals(samples: list[dict[str, float]]) -> dict[str, list[float]]:

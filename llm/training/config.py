@@ -1,8 +1,8 @@
 """The run file."""
 
 import os
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self
 
 import pydantic
 
@@ -17,8 +17,9 @@ from llm.objectives.policy import Policy
 from llm.objectives.supervised import LanguageModel
 from llm.ops.attention import Backend
 from llm.sharding import MeshConfig
+from llm.training import recipe
 from llm.training.evaluation import EvaluationConfig
-from llm.training.optimizer import AdamW, Optimizer
+from llm.training.optimizer import Muon, Optimizer
 
 
 class TrainConfig(Config):
@@ -67,7 +68,8 @@ class RunConfig(Config):
     objective: Objective = LanguageModel()
     lora: Lora | None = None
     """Trains adapters, and leaves the weights of `init_from` as they are."""
-    optimizer: Optimizer = AdamW()
+    optimizer: Optimizer = Muon()
+    """With `init_from`, AdamW."""
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
     evaluate: EvaluationConfig | None = None
@@ -111,13 +113,23 @@ class RunConfig(Config):
                     f"train.seq_len ({train.seq_len}) must hold a prompt and "
                     f"objective.max_new_tokens ({objective.max_new_tokens})"
                 )
-        if objective.learning_rates and self.init_from:  # those of pretraining would wreck it
-            usual = {
-                "learning_rate": objective.learning_rates[bool(self.lora)],
-                "weight_decay": 0.0,
-            }
-            unset = {k: v for k, v in usual.items() if k not in self.optimizer.model_fields_set}
-            vars(self).update(optimizer=self.optimizer.model_copy(update=unset))
+        return self
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _with_recipe(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        given = values.get("optimizer", {}) if isinstance(values, Mapping) else None
+        if untyped := isinstance(given, Mapping) and "type" not in given:
+            kind = "adamw" if values.get("init_from") else "muon"
+            values = {**values, "optimizer": {"type": kind, **(given or {})}}
+        self = validate(values)
+        if untyped:
+            self.optimizer.model_fields_set.discard("type")
+        if self.init_from:
+            usual = recipe.for_fine_tuning(self.objective.learning_rates[bool(self.lora)])
+        else:
+            usual = recipe.for_muon(self.model) if self.optimizer.type == "muon" else {}
+        vars(self).update(optimizer=recipe.filled(self.optimizer, usual))
         return self
 
 

@@ -3,6 +3,8 @@
 Until its rate decays, a short run is the start of a longer one, which so goes on from there.
 """
 
+import csv
+import io
 import logging
 import os
 import re
@@ -14,10 +16,11 @@ from typing import Any
 from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.series import folder_of, survey
 from llm.cluster import hosts
-from llm.data.formats import records
+from llm.data.formats import field_name, whole_records
 from llm.errors import UserError
 from llm.files import local_path, new_folder, write_atomically
 from llm.model.cost import active_parameter_count
+from llm.scaling.fitting import number
 from llm.training.config import RunConfig, load_config
 from llm.training.loop import train
 from llm.training.optimizer import WarmupStableDecay
@@ -43,7 +46,7 @@ def sweep_scaling(
         raise UserError("a scaling sweep needs shapes, and token counts from 1 to 1e18")
     each_step, root = base.train.batch_size * base.train.seq_len, local_path(base.run_dir)
     lengths = sorted({max(1, round(count / each_step)) for count in tokens})
-    earlier, schedule = _earlier(root, base), _schedule(base)
+    earlier, schedule = _earlier(root, run_file, overrides), _schedule(base)
     schedule = _schedule(earlier) if earlier and schedule.warmup_steps is None else schedule
     warmup = f"optimizer.schedule.warmup_steps={schedule.warmup(lengths[0])}"
     grid = {
@@ -69,12 +72,13 @@ def _schedule(config: RunConfig) -> WarmupStableDecay:
     return config.optimizer.schedule
 
 
-def _earlier(root: Path, base: RunConfig) -> RunConfig | None:
+def _earlier(root: Path, run_file: Any, overrides: list[str]) -> RunConfig | None:
     """A run that the sweep has already. New ones must be comparable with it."""
     found = (each for run in sorted(root.glob("*x*-*/")) for each in survey(run)[0])
     if not (checkpoint := next(found, None)):
         return None
     saved = saved_config(checkpoint)
+    base = load_config(run_file, [*overrides, f"model.width={saved.model.width}"])
 
     def shared(config: RunConfig) -> list[Any]:
         optimizer = config.optimizer.model_dump(exclude={"schedule": {"warmup_steps"}})
@@ -90,12 +94,17 @@ def _earlier(root: Path, base: RunConfig) -> RunConfig | None:
 
 
 def _enter(table: Path, row: dict[str, Any]) -> None:
-    """Beside the rows of earlier sweeps."""
-    known = [values for _, values in records(table, _COLUMNS)] if table.exists() else []
-    rows = {(each[3], each[1]): each for each in [*known, list(map(str, row.values()))]}
-    write_atomically(
-        table, "".join(",".join(x) + "\n" for x in [_COLUMNS, *rows.values()]).encode()
-    )
+    """Beside the rows of earlier sweeps, and any columns that the user has added."""
+    rows = []
+    for place, known in whole_records(table) if table.exists() else ():
+        names = {field_name(list(known), column, place): column for column in _COLUMNS}
+        rows.append({names.get(name, name): value for name, value in known.items()})
+    same = row["shape"], row["tokens"]
+    if all((each["shape"], number(str(table), "tokens", each["tokens"])) != same for each in rows):
+        writer = csv.DictWriter(text := io.StringIO(), [*rows, row][0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows([*rows, row])
+        write_atomically(table, text.getvalue().encode())
 
 
 def _config(run_file: Any, overrides: list[str], root: Path, shape: str, steps: int) -> RunConfig:

@@ -104,6 +104,7 @@ class Job:
 
 def prepare(config: RunConfig, resumed: Checkpoint | None = None) -> Job:
     hardware.start()
+    config = resume.as_started(config, resumed) if resumed else config
     origin = origin_of(config, resumed)
     objective, length = config.objective, config.train.seq_len
     model = origin.model if origin else config.model

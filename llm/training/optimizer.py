@@ -65,6 +65,9 @@ Schedule = Annotated[
 
 class _Optimizer(Config):
     learning_rate: pydantic.PositiveFloat = 1e-3
+    """The peak."""
+    table_factor: pydantic.PositiveFloat = 1.0
+    """Multiplies the rate of embeddings and other tables, but not their decay."""
     schedule: Schedule = WarmupStableDecay()
     weight_decay: pydantic.NonNegativeFloat = 0.1
     clip_norm: pydantic.PositiveFloat | None = 1.0
@@ -76,7 +79,12 @@ class _Optimizer(Config):
         """Gives the direction of descent. The step clips before it, and scales after it."""
         decays = jax.tree.map(lambda weight: weight.kind != "vector", layout)
         decay = optax.add_decayed_weights(self.weight_decay, decays)
-        return optax.named_chain(("direction", self._direction(layout, dtype)), ("decay", decay))
+        tables = jax.tree.map(lambda weight: weight.kind == "table", layout)
+        return optax.named_chain(
+            ("direction", self._direction(layout, dtype)),
+            ("tables", optax.masked(optax.scale(self.table_factor), tables)),
+            ("decay", decay),
+        )
 
     def _direction(self, layout: Layout, dtype: str) -> optax.GradientTransformation:
         return optax.scale_by_adam(self.beta1, self.beta2, self.eps)

@@ -53,13 +53,29 @@ def record(config: RunConfig, mixture: list[tuple[str, float]]) -> dict[str, Any
 def saved_config(checkpoint: Checkpoint) -> RunConfig:
     if not checkpoint.manifest.run:
         raise refusal(checkpoint, "it holds converted weights, and no training state")
-    return RunConfig.parse(checkpoint.manifest.run["config"], str(checkpoint.folder))
+    values = checkpoint.manifest.run["config"]
+    optimizer = {"table_factor": 1} | values["optimizer"]  # 0.2.0 had no such key
+    return RunConfig.parse(values | {"optimizer": optimizer}, str(checkpoint.folder))
+
+
+def as_started(config: RunConfig, checkpoint: Checkpoint) -> RunConfig:
+    """What the optimizer's section leaves out stays as it was, though the defaults may change."""
+
+    def agrees(given: Any, saved: Any) -> bool:
+        if not isinstance(given, dict):
+            return given == saved
+        return all(key in saved and agrees(given[key], saved[key]) for key in given)
+
+    saved = saved_config(checkpoint).optimizer
+    same = agrees(config.optimizer.model_dump(exclude_unset=True), saved.model_dump())
+    return config.model_copy(update={"optimizer": saved}) if same else config
 
 
 def check_config(config: RunConfig, checkpoint: Checkpoint) -> None:
     """Report each change from the checkpoint's config, or refuse it."""
     step = checkpoint.manifest.step
     saved = saved_config(checkpoint)
+    config = as_started(config, checkpoint)
     before, after = (dict(leaves(c.model_dump(mode="json"))) for c in (saved, config))
     changes = {
         key: f"{key} was {before.get(key, 'unset')} and is now {after.get(key, 'unset')}"

@@ -45,7 +45,7 @@ def test_from_text_to_generation(run_file, tmp_path, capsys):
     [
         (("steps:", "stpes:"), "run.yaml:6: train.stpes: unknown key; did you mean steps?"),
         (("learning_rate", "learning-rate"), "run.yaml:5: optimizer.learning-rate: unknown key"),
-        (("learning_rate: 1e-2", "type: sgd"), "run.yaml:5: optimizer: Input tag 'sgd'"),
+        (("type: adamw", "type: sgd"), "run.yaml:5: optimizer: Input tag 'sgd'"),
         (("steps: 6", "steps: many"), "run.yaml:6: train.steps: Input should be a valid integer"),
         (("dtype: float32", "seed: 1\nseed: 2"), "run.yaml:9: seed is already set on line 8"),
         (("dtype: float32", "\tseed: 1"), "run.yaml:8: not valid YAML"),

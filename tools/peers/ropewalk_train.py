@@ -36,6 +36,7 @@ def write_run(workload: dict[str, Any], folder: Path) -> Path:
         "data": {"train": str(folder / "ids.npy")},
         "tokenizer": str(folder),
         "model": {key: workload[key] for key in shape},
+        "optimizer": "adamw",  # as the peers have
         "train": {key: workload[key] for key in ("batch_size", "seq_len")},
     }
     if workload["experts"]:
