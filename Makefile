@@ -3,7 +3,7 @@ UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 PEERS := .peers
 
-.PHONY: install demo test test-cluster test-kernels test-peers lint peers constraints
+.PHONY: install demo test test-cluster test-kernels test-peers lint docs peers constraints
 
 install: .venv/.installed
 
@@ -39,6 +39,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python tools/reference.py
 
 peers: $(PEERS)/torch
 

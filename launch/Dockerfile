@@ -5,6 +5,8 @@ ARG EXTRA=cuda
 WORKDIR /opt/ropewalk
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY llm llm
+COPY configs configs
+COPY launch launch
 RUN pip install --no-cache-dir -c constraints.txt ".[${EXTRA}]"
 # In this form the process gets SIGTERM itself, and saves.
 ENTRYPOINT ["ropewalk"]

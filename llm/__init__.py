@@ -7,7 +7,7 @@ from typing import Any
 _HOMES = {
     "load": "llm.inference.loading",
     "Model": "llm.inference.model",
-    "convert": "llm.checkpoint.sources",
+    "convert": "llm.checkpoint.conversion",
     "load_config": "llm.training.config",
     "train": "llm.training.loop",
     "plan": "llm.training.forecast",

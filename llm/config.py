@@ -14,6 +14,7 @@ from llm.errors import UserError
 from llm.files import local_path
 
 MAX_FILE_BYTES = 4 << 20
+MAX_DEPTH = 64
 MAX_VALUES = 200_000  # after YAML's aliases are expanded
 
 type Key = tuple[str | int, ...]
@@ -60,7 +61,8 @@ class Config(pydantic.BaseModel):
     def load(cls, path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Self:
         file = local_path(path)
         if not file.is_file():
-            raise UserError(f"{path}: no such file")
+            hint = "; `ropewalk examples` copies the example files here"
+            raise UserError(f"{path}: no such file{hint * (file.parent.name == 'configs')}")
         if file.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"{path}: a config file may hold at most {MAX_FILE_BYTES >> 20} MiB")
         values, lines = _read_yaml(file.read_bytes(), str(path))
@@ -78,7 +80,10 @@ class Config(pydantic.BaseModel):
             if not (name and equals):
                 raise UserError(f"{override!r}: an override has the form key=value, as in seed=1")
             key = tuple(name.split("."))
-            values = _with_value(values, key, _read_yaml(text, override)[0], override)
+            value = _read_yaml(text, override)[0]
+            if " #" in text and text.lstrip()[0] not in "'\"[{":  # part of a name, and no comment
+                value = text.strip()
+            values = _with_value(values, key, value, override)
             places = {k: place for k, place in places.items() if k[: len(key)] != key}
             places |= {key[:n]: places.get(key[:n], override) for n in range(1, len(key) + 1)}
         return cls.parse(values, source, places)
@@ -109,6 +114,21 @@ def leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{name}", value
 
 
+class _Loader(yaml.SafeLoader):
+    """A number stays text if Python spells it otherwise: `0000500` and `1.10` may be names.
+
+    A key that takes a number reads the text as one.
+    """
+
+    def number(self, node: Any) -> Any:
+        number = yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        return number if str(number) == node.value else node.value
+
+
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.number)
+
+
 def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
     """The document, and the line of each key. A repeated key would silently win, so is refused."""
     lines: dict[Key, int] = {}
@@ -126,12 +146,14 @@ def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
                 raise UserError(f"{source}:{line}: {name} is already set on line {lines[key]}")
             if len(lines) == MAX_VALUES:
                 raise UserError(f"{source}: a config may hold at most {MAX_VALUES:,} values")
+            if len(key) > MAX_DEPTH:
+                raise RecursionError
             lines[key] = line
             visit(child, key)
 
     try:
         visit(yaml.compose(text, yaml.SafeLoader), ())
-        return yaml.safe_load(text), lines
+        return yaml.load(text, _Loader), lines
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{line}: not valid YAML: {error.problem}") from None
@@ -144,7 +166,7 @@ def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
             f"{source}: {error}; put quotes around text that looks like a date"
         ) from None
     except RecursionError:
-        raise UserError(f"{source}: nested too deeply") from None
+        raise UserError(f"{source}: nested too deeply; the limit is {MAX_DEPTH} levels") from None
 
 
 def _with_value(values: Any, key: tuple[str, ...], value: Any, override: str) -> Any:

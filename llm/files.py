@@ -15,6 +15,7 @@ import psutil
 from llm.errors import UserError
 
 BUCKET_SCHEMES = ["gs"]
+MAX_SMALL_BYTES = 1 << 28
 
 
 def location(path: str | os.PathLike[str]) -> Path:
@@ -43,7 +44,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     """`path` with `~` expanded. `Path` alone would take a URL for a folder named `s3:`."""
     if "://" in str(path):
         raise UserError(f"{path}: this must be a local path; mount the storage or copy it")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
 
 
 def is_remote(path: Path) -> bool:
@@ -95,9 +96,17 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
+def read_small(path: Path) -> bytes:
+    """A file of settings, an index or a tokenizer."""
+    if path.stat().st_size > MAX_SMALL_BYTES:
+        raise UserError(f"{path}: such a file may hold at most {MAX_SMALL_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
 def read_json(path: Path) -> Any:
+    content = read_small(path)
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 

@@ -22,6 +22,7 @@ from llm.errors import UserError
 from llm.files import cache_folder
 
 MAX_CPU_LANES = 16
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 @functools.cache
@@ -110,7 +111,14 @@ def cores() -> int:
 
 def memory_bytes() -> int:
     """The memory of one accelerator, or of the host."""
-    return (_own_device().memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    return (_own_device().memory_stats() or {}).get("bytes_limit") or _host_memory()
+
+
+def _host_memory() -> int:
+    """A container may have less than its host."""
+    with contextlib.suppress(OSError, ValueError):  # the file holds "max" if there is no limit
+        return min(psutil.virtual_memory().total, int(_CONTAINER_LIMIT.read_text()))
+    return psutil.virtual_memory().total
 
 
 def accelerator() -> Accelerator:

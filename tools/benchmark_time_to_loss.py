@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path(".peers"))
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--learning-rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
-    parser.add_argument("--torch-micro-batch", type=int, default=4)
+    parser.add_argument("--torch-micro-batch", type=int, default=2)
     parser.add_argument("--steps", type=int, nargs="+", default=range(200, 1001, 50))
     parser.add_argument("--plot", type=Path, default=Path("time_to_loss.png"))
     args = parser.parse_args()

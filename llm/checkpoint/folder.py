@@ -28,9 +28,9 @@ from llm.checkpoint.tensors import (
 )
 from llm.cluster import hosts
 from llm.config import Config
-from llm.data.tokenizer import Tokenizer, load_tokenizer
+from llm.data.tokenizer import COMPANIONS, FILES, Tokenizer, load_tokenizer
 from llm.errors import Damaged, UserError
-from llm.files import read_json_object, write_json
+from llm.files import read_json_object, read_small, write_json
 from llm.model.config import ModelConfig
 from llm.model.lora import Adapter
 from llm.model.quantization import Kind, quantized_layout
@@ -81,8 +81,8 @@ class Checkpoint(Source):
     def tokenizer(self) -> Tokenizer:
         folder = local_copy(self.folder / "tokenizer", ["*"])
         for name, digest in self.manifest.digests.get("tokenizer", {}).items():
-            file = folder / name
-            if not file.is_file() or digests.of_bytes(file.read_bytes()) != digest:
+            known = name in FILES + COMPANIONS and (folder / name).is_file()
+            if not known or digests.of_bytes(read_small(folder / name)) != digest:
                 raise Damaged(self.folder, f"tokenizer/{name} is not what was saved")
         return load_tokenizer(folder, self.manifest.eos_token, self.model.vocab_size)
 
@@ -181,7 +181,7 @@ class Checkpoint(Source):
     def _check(self, tree: str, arrays: dict[str, Any]) -> None:
         if self.manifest.digests:
             for name, digest in digests.of_arrays(arrays).items():
-                if digest != self.manifest.digests[tree][name]:
+                if digest != self.manifest.digests.get(tree, {}).get(name):
                     raise Damaged(self.folder, f"{name} in its {tree} is not what was saved")
 
 

@@ -21,8 +21,9 @@ OUTPUTS = _ROOT, _ASIDE = "checkpoints", "set_aside"
 
 class CheckpointConfig(Config):
     every: Count = 500
+    """The last step is saved too."""
     keep: Count | None = 3
-    """How many of the latest to keep; None keeps all."""
+    """How many of the latest to keep; `null` keeps all."""
     keep_every: Count | None = None
     """Steps that are multiples of this are kept too."""
     at: tuple[Count, ...] = ()

@@ -77,23 +77,35 @@ def generate(
     job = loaded.start(texts, decoding.options(load, loaded) | {"chat": as_chat})
     echoed = loaded.config.type == "decoder" and not as_chat
     starts = [text if echoed and isinstance(text, str) else "" for text in texts]
-    if as_json:
-        results = job.finish()
-        names = "decode_tokens_per_second", "prefill_tokens_per_second", "acceptance_rate", "seed"
-        outputs = {"outputs": [dataclasses.asdict(result) for result in results]}
-        return report(outputs | {name: getattr(results, name) for name in names} | loaded.in_force)
-    if len(texts) == 1:
+    if len(texts) == 1 and not as_json:
         pieces = job.stream()
         for piece in itertools.chain([starts[0] + next(pieces, "")], pieces):  # after any notices
             _show(piece)
+        _show("\n")
     else:
-        _show("\n\n---\n\n".join(a + b.text for a, b in zip(starts, job.finish(), strict=True)))
-    _show("\n")
+        try:
+            job.finish()
+        except (KeyboardInterrupt, SystemExit):
+            log.warning("interrupted; these are the texts so far")
+            _show_all(job.results, starts, as_json, loaded.in_force | {"interrupted": True})
+            raise
+        _show_all(job.results, starts, as_json, loaded.in_force)
+    if as_json:
+        return
     results, rope = job.results, describe_rope(loaded.in_force["rope"])
     kept = "" if (rate := results.acceptance_rate) is None else f", {rate:.0%} of guesses accepted"
     log.info(
         "%s", f"{results.decode_tokens_per_second:,.0f} tokens/s{kept}, seed {results.seed}, {rope}"
     )
+
+
+def _show_all(results: Any, starts: list[str], as_json: bool, facts: dict[str, Any]) -> None:
+    if not as_json:
+        texts = (start + result.text for start, result in zip(starts, results, strict=True))
+        return _show("\n\n---\n\n".join(texts) + "\n")
+    names = "decode_tokens_per_second", "prefill_tokens_per_second", "acceptance_rate", "seed"
+    outputs = {"outputs": [dataclasses.asdict(result) for result in results]}
+    report(outputs | {name: getattr(results, name) for name in names} | facts)
 
 
 @grouped
@@ -115,7 +127,10 @@ def chat(
         log.info("Ctrl-C stops a reply, /reset forgets the conversation, and Ctrl-D leaves.")
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # so a bad byte fails only its own message
+        # So a bad byte fails only its own message.
+        sys.stdin.reconfigure(
+            encoding=None if interactive else "utf-8-sig", errors="surrogateescape"
+        )
     for line in _lines("> " * interactive):
         if line == "/reset":
             del conversation.messages[system is not None :]
@@ -138,8 +153,11 @@ def _lines(prompt: str) -> Iterator[str]:
     while True:
         try:
             line = input(prompt).strip()
-        except (EOFError, KeyboardInterrupt):
+        except EOFError:
             return _show("\n" * bool(prompt))
+        except KeyboardInterrupt:  # drops the line, as a shell does, and keeps the conversation
+            _show("\n")
+            continue
         if line:
             yield line
 

@@ -1,8 +1,10 @@
 """The `ropewalk` command. Each command imports the library itself, to keep `--help` quick."""
 
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -28,6 +30,7 @@ from llm.cli.options import (
 )
 from llm.cluster import hosts, launcher, membership
 from llm.errors import Diverged, UserError
+from llm.files import local_path, write_atomically
 
 _WRONG_PATH = FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError
 app = typer.Typer(
@@ -145,6 +148,22 @@ def quantize(
     report(f if as_json else line)
 
 
+@app.command()
+def examples(
+    destination: Annotated[str, Argument(metavar="[DEST]", help="The folder to copy into.")] = ".",
+) -> None:
+    """Copy the example run files and cluster scripts to configs/ and launch/."""
+    home = Path(llm.__file__).parents[1]  # a clone, or where the package is installed
+    home = home / "ropewalk_examples" if (home / "ropewalk_examples").exists() else home
+    for file in sorted([*home.glob("configs/*"), *home.glob("launch/*")]):
+        copy = local_path(destination) / file.relative_to(home)
+        if copy.exists():
+            report(f"{copy} is there already")
+        else:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            report(shutil.copy(file, copy))
+
+
 @data.command()
 def prepare(config: RunFile, overrides: Overrides = None, as_json: Json = False) -> None:
     """Check and tokenize a run's data ahead of training."""
@@ -188,13 +207,11 @@ def train_tokenizer(
     as_json: Json = False,
 ) -> None:
     """Train a lossless SentencePiece tokenizer."""
-    from llm.data.config import DataConfig, TokenizerConfig
-    from llm.files import local_path, write_atomically
+    from llm.data.config import TokenizerConfig, files_at
 
     if (destination := local_path(output)).exists():
         raise UserError(f"{output} exists; remove it or choose another --output")
-    corpus = DataConfig.parse({"train": paths, "text_field": text_field})
-    trained = TokenizerConfig.parse({"vocab_size": vocab_size}).build(corpus.files(corpus.train))
+    trained = TokenizerConfig.parse({"vocab_size": vocab_size}).build(files_at(paths, text_field))
     write_atomically(destination, trained.content)
     figures = {"path": output, "vocab_size": trained.vocab_size}
     report(figures if as_json else f"{output}: {trained.vocab_size:,} tokens")

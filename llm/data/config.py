@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from llm.config import Config
-from llm.data.readers import Fields, File, ReadOptions, find
+from llm.data.finding import find
+from llm.data.readers import Fields, File, ReadOptions
 from llm.data.tokenizer import Tokenizer, load_tokenizer
 from llm.data.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
 from llm.errors import UserError
@@ -20,6 +21,7 @@ class Source(ReadOptions):
     path: Annotated[tuple[_Pattern, ...], OneOrMany, pydantic.Field(min_length=1)]
     """Files, folders or globs."""
     weight: pydantic.PositiveFloat | None = None
+    """Its share of the rows. Sources without weights are pooled."""
 
 
 Sources = Annotated[tuple[Annotated[Source, _PathAlone], ...], OneOrMany]
@@ -31,6 +33,7 @@ class DataConfig(ReadOptions):
     train: Annotated[Sources, pydantic.Field(min_length=1)]
     valid: Sources = ()
     cache_dir: str | None = None
+    """Where token stores go, in place of the cache."""
 
     @pydantic.model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -70,8 +73,11 @@ class TokenizerConfig(Config):
     """An existing tokenizer if `path` is given; otherwise one trained on the training text."""
 
     path: _Pattern | None = None
+    """A SentencePiece model, a `tokenizer.json`, or a folder or Hub model that has one."""
     eos_token: str | None = None
+    """In place of its own end token."""
     vocab_size: int | None = pydantic.Field(default=None, ge=MIN_VOCAB_SIZE, le=1 << 20)
+    """Of a tokenizer that is trained on the data; by default 8,192."""
 
     @pydantic.model_validator(mode="after")
     def _one_kind(self) -> Self:

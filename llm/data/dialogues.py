@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from llm.data.answers import final_number
-from llm.data.formats import checked_text, naming, whole_records
+from llm.data.formats import checked_text, whole_records
+from llm.data.text import naming
 from llm.errors import UserError
 
 type Turns = list[dict[str, Any]]
@@ -71,6 +72,10 @@ def read_dialogues(path: Path, wanted: Dialogues) -> Iterator[Dialogue]:
     with naming(path):
         for place, record in whole_records(path):
             yield _Row(place, record).dialogue(wanted)
+
+
+def messages_of(given: list[Any], place: str) -> Turns:
+    return list(map(_Row(place, {}).message, given))
 
 
 def field_of(record: dict[str, Any], name: str) -> Any:
@@ -160,9 +165,9 @@ class _Row:
                 raise self._error(f"{name!r} must be a list of messages, not {value!r:.60}")
             return [_turn(role, self._text(name))]
         self.is_chat = True
-        return [self._message(each) for each in (value if isinstance(value, list) else [value])]
+        return [self.message(each) for each in (value if isinstance(value, list) else [value])]
 
-    def _message(self, given: Any) -> dict[str, Any]:
+    def message(self, given: Any) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise self._error(f'a message is {{"role": ..., "content": ...}}, not {given!r:.60}')
         # Parquet gives every message the keys of all.

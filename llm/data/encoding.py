@@ -27,20 +27,26 @@ class Chunk(NamedTuple):
 
 
 def encode_files(
-    files: Sequence[File], tokenizer: Tokenizer, seat: int = 0, team: int = 1
+    files: Sequence[File], tokenizer: Tokenizer, seat: int = 0, team: int = 1, closed: bool = True
 ) -> Iterator[Chunk]:
-    """Chunk `seat` and every `team`-th after it. The others are read, but not tokenized."""
+    """Chunk `seat` and every `team`-th after it. The others are read, but not tokenized.
+
+    Unless `closed`, a text ends only with what the tokenizer itself adds.
+    """
+    tasks = _tasks(files, tokenizer, tokenizer.ending if closed else tokenizer.suffix)
     # The tokenizer has its own threads. Two calls at once keep them busy while Python reads.
     with ThreadPoolExecutor(2) as pool:
         running: collections.deque[Future[Chunk]] = collections.deque()
-        for task in itertools.islice(_tasks(files, tokenizer), seat, None, team):
+        for task in itertools.islice(tasks, seat, None, team):
             running.append(pool.submit(task))
             if len(running) > 2:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
 
 
-def _tasks(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[Callable[[], Chunk]]:
+def _tasks(
+    files: Sequence[File], tokenizer: Tokenizer, ending: list[int]
+) -> Iterator[Callable[[], Chunk]]:
     if files and isinstance(wanted := files[0].columns, Dialogues):
         speller = Speller(tokenizer, wanted.plain)
         stream = (each for file in files for each in read_dialogues(file.path, wanted))
@@ -55,7 +61,7 @@ def _tasks(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[Callable[[],
                     yield functools.partial(_array_chunk, file, array, offset, tokenizer)
         else:
             for group in _groups(itertools.chain.from_iterable(map(pieces, alike))):
-                yield functools.partial(_encode, group, tokenizer)
+                yield functools.partial(_encode, group, tokenizer, ending)
 
 
 def _groups(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -70,8 +76,8 @@ def _groups(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield group
 
 
-def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
-    """A document is the tokenizer's own prefix, the text, and one end token."""
+def _encode(group: list[Piece], tokenizer: Tokenizer, ending: list[int]) -> Chunk:
+    """A document is the tokenizer's own prefix, the text, and `ending`."""
     # Many tokenizers put a space before a text. To keep it out of the middle of a document, a
     # later piece is encoded behind an anchor, whose tokens are then dropped.
     anchors = dict(zip("a0\n", tokenizer.encode_plain(list("a0\n")), strict=True))
@@ -89,7 +95,7 @@ def _encode(group: list[Piece], tokenizer: Tokenizer) -> Chunk:
     for piece, row in zip(group, rows, strict=True):
         row = tokenizer.prefix + row if piece.first else without_anchor(row, piece.text)
         if piece.last:
-            row += tokenizer.ending
+            row += ending
         if piece.label is not None:
             row = [piece.label]
         if piece.first:

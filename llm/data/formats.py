@@ -1,35 +1,29 @@
-"""File formats: compressed text, and records in JSON, CSV, TSV and Parquet."""
+"""Records in JSON, CSV, TSV and Parquet."""
 
-import bz2
-import contextlib
 import csv
-import gzip
-import io
 import itertools
-import json
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from llm.data.json_rows import json_rows
+from llm.data.text import (
+    BOM,
+    MAX_RECORD_LENGTH,
+    check_utf8,
+    format_of,
+    open_text,
+    pyarrow,
+)
 from llm.errors import UserError
 
-MAX_JSON_LENGTH = 1 << 28  # characters in one line of JSON Lines, or in one JSON array
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 type Record = tuple[str, dict[str, Any]]
 """The place to name in an error, and the values by their fields."""
-
-DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": lambda file: _arrow().input_stream(file, compression="zstd"),
-}
 
 
 def records(path: Path, fields: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
@@ -46,7 +40,7 @@ def whole_records(path: Path, fields: Sequence[str] = ()) -> Iterator[Record]:
     elif kind in (".csv", ".tsv", ".txt"):
         yield from _table_records(path, fields)
     elif kind in RECORD_FORMATS:
-        for place, row in _json_rows(path):
+        for place, row in json_rows(path):
             if not isinstance(row, dict):
                 example = fields[0] if fields else "prompt"
                 raise UserError(f'{place}: expected an object such as {{"{example}": "..."}}')
@@ -66,64 +60,9 @@ def checked_text(value: Any, field: str, place: str) -> str:
     return value
 
 
-def format_of(path: Path) -> str:
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in DECOMPRESSORS else name).suffix
-
-
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{path}: cannot be read: {error}") from None
-
-
-@contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Bytes that are not UTF-8 come through as surrogates, so that their line can be named."""
-    with path.open("rb") as file:
-        raw = DECOMPRESSORS.get(path.suffix.lower(), lambda file: file)(file)
-        with io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape") as text:
-            yield text
-
-
-def check_utf8(text: str, path: Path, line: int) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        line += text.count("\n", 0, error.start)
-        raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
-
-
-def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each row of JSON Lines, or of one JSON array, with the place to name in an error."""
-
-    def parse(text: str, line: int) -> Any:
-        if len(text) > MAX_JSON_LENGTH:
-            raise UserError(f"{path}:{line}: a JSON value may have {MAX_JSON_LENGTH:,} characters")
-        check_utf8(text, path, line)
-        try:
-            return json.loads(text.rstrip())
-        except json.JSONDecodeError as error:
-            place = f"{path}:{line + error.lineno - 1}"
-            raise UserError(f"{place}: not valid JSON: {error.msg}, column {error.colno}") from None
-        except (RecursionError, ValueError) as error:
-            raise UserError(f"{path}:{line}: JSON that cannot be read: {error}") from None
-
-    with open_text(path) as file:
-        lines = enumerate(iter(lambda: file.readline(MAX_JSON_LENGTH + 1), ""), 1)
-        for index, (line, text) in enumerate(pair for pair in lines if not pair[1].isspace()):
-            if index == 0 and text.lstrip().startswith("["):
-                rows = parse(text + file.read(MAX_JSON_LENGTH), line)
-                yield from ((f"{path}: item {n}", row) for n, row in enumerate(rows, 1))
-            else:
-                yield f"{path}:{line}", parse(text, line)
-
-
 def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
     """CSV has a header. TSV without one has just the fields."""
-    csv.field_size_limit(MAX_JSON_LENGTH)
+    csv.field_size_limit(MAX_RECORD_LENGTH)
     with open_text(path) as file:
         numbered = itertools.dropwhile(lambda pair: pair[1].isspace(), enumerate(file, 1))
         start, first = next(numbered, (0, ""))
@@ -138,6 +77,7 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
         }
         rows = csv.reader(itertools.chain([first], file), **dialect)
         names: list[str] = []
+        line, header = start - 1, False
         try:
             for row in rows:
                 line = start + rows.line_num - 1
@@ -146,12 +86,14 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                     continue
                 if not names:
                     cells = [cell.strip().lower() for cell in row]
-                    header = is_csv or not fields or fields[0].lower() in cells
+                    header = is_csv or not fields or any(f.lower() in cells for f in fields)
                     names = row if header else list(fields)
                     found = [field_name(names, field, f"{path}:{line}") for field in fields]
                     wanted = {name: names.index(name) for name in found or names}
                     if header:
                         continue
+                if header and [row[0].lstrip(BOM), *row[1:]] == names:  # files were joined
+                    continue
                 if len(fields) > 1 and [cell.lower() for cell in row] == list(fields):
                     raise UserError(
                         f"{path}:{line}: a header must be the first line, and the only one"
@@ -159,12 +101,13 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                 if len(row) < len(names) or "".join(row[len(names) :]).strip():
                     raise UserError(
                         f"{path}:{line}: expected {len(names)} columns ({', '.join(names):.80}), "
-                        f"not {len(row)}; a first line can name the columns"
+                        f"not {len(row)}; a first line can name the columns, and "
+                        "only CSV can hold a line end"
                     )
                 row = row if quoted else list(map(_unescaped, row))
                 yield f"{path}:{line}", {name: row[n] for name, n in wanted.items()}
         except csv.Error as error:
-            raise UserError(f"{path}:{start + rows.line_num - 1}: not valid CSV: {error}") from None
+            raise UserError(f"{path}:{line + 1}: not valid CSV: {error}") from None
 
 
 def _unescaped(cell: str) -> str:
@@ -173,7 +116,7 @@ def _unescaped(cell: str) -> str:
 
 
 def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
-    arrow = _arrow()
+    arrow = pyarrow()
     try:
         with (
             path.open("rb") as file,
@@ -186,13 +129,6 @@ def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                 yield f"{path}: row {number}", row
     except (arrow.ArrowException, UnicodeDecodeError) as error:
         raise OSError(error) from error
-
-
-def _arrow() -> Any:
-    """Imported late: it starts a thread, and `hardware.start` must come before any."""
-    import pyarrow.parquet
-
-    return pyarrow
 
 
 def field_name(names: list[str], wanted: str, place: str) -> str:

@@ -1,8 +1,6 @@
-"""Finds the files that a run names, and reads their documents in bounded memory."""
+"""Reads the documents of files in bounded memory."""
 
-import glob
 import logging
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,19 +11,11 @@ import pydantic
 
 from llm.buckets import local_file
 from llm.config import Config
-from llm.data.dialogues import Dialogues, read_dialogues
-from llm.data.formats import (
-    DECOMPRESSORS,
-    RECORD_FORMATS,
-    check_utf8,
-    checked_text,
-    format_of,
-    naming,
-    open_text,
-    records,
-)
+from llm.data.dialogues import Dialogues, messages_of, read_dialogues
+from llm.data.finding import find
+from llm.data.formats import RECORD_FORMATS, checked_text, records
+from llm.data.text import DECOMPRESSORS, check_utf8, format_of, naming, open_text
 from llm.errors import UserError
-from llm.files import is_remote, location
 
 log = logging.getLogger(__name__)
 
@@ -75,39 +65,6 @@ class Piece(NamedTuple):
     """If set, the document is this one number."""
 
 
-def find(pattern: str) -> list[Path]:
-    """The files at a path, below a folder or matching a glob, sorted. Hidden ones are left out."""
-    path = location(pattern)
-    if is_remote(path):
-        return _find_in_bucket(path)
-    matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
-    found = set()
-    for match in matches:
-        if os.path.isdir(match):
-            found.update(glob.glob(os.path.join(glob.escape(match), "**"), recursive=True))
-        found.add(match)
-    files = sorted(Path(name) for name in found if not os.path.isdir(name))
-    if not files:
-        problem = "this folder has no files" if path.is_dir() else "no such file"
-        raise UserError(f"{pattern}: {problem} (relative paths start at {Path.cwd()})")
-    return files
-
-
-def _find_in_bucket(path: Any) -> list[Path]:
-    matches = [path.path] if path.exists() else path.fs.glob(path.path)
-    names = {name for match in matches for name in path.fs.find(match)}
-    given = set(path.path.split("/"))
-    shown = [
-        name
-        for name in sorted(names, key=lambda name: name.split("/"))
-        if not name.endswith("/")  # stands for a folder
-        and not any(part.startswith(".") for part in set(name.split("/")) - given)
-    ]
-    if not shown:
-        raise UserError(f"{path}: no such file")
-    return [location(f"{path.protocol}://{name}") for name in shown]
-
-
 def prompts_in(pattern: str) -> list[Any]:
     """The lines of text files, or the `prompt` field of records: a text, ids or messages."""
     found = []
@@ -117,6 +74,8 @@ def prompts_in(pattern: str) -> list[Any]:
                 for place, (prompt,) in records(path, ["prompt"]):
                     if not (prompt and isinstance(prompt, str | list)):
                         raise UserError(f"{place}: expected a prompt, not {prompt!r:.60}")
+                    if isinstance(prompt, list) and isinstance(prompt[0], dict):
+                        prompt = messages_of(prompt, place)
                     found.append(prompt)
                 continue
             with open_text(path) as lines:

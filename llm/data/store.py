@@ -46,7 +46,6 @@ class TokenStore:
         if index["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} was written by a later release; upgrade Ropewalk")
         self.folder, folder = folder, buckets.local_copy(folder, ["*.bin"])
-        self.inputs: str = index["inputs"]
         self.digest: str = index["digest"]
         """Of the tokens and the documents' bounds, whatever files they came from."""
         self.tokens: int = index["tokens"]
@@ -56,7 +55,7 @@ class TokenStore:
             np.memmap(folder / "starts.bin", "<i8", "r", shape=index["documents"])
         )
         self._shards = [
-            np.memmap(_shard_file(folder, n), index["dtype"], "r", shape=size)
+            np.asarray(np.memmap(_shard_file(folder, n), index["dtype"], "r", shape=size))
             for n, start in enumerate(range(0, self.tokens, self._shard_tokens))
             for size in [min(self._shard_tokens, self.tokens - start)]
         ]
@@ -71,6 +70,9 @@ class TokenStore:
 
     def document(self, number: int) -> list[int]:
         start, end = [*self.starts[number : number + 2], self.tokens][:2]
+        shard, offset = divmod(int(start), self._shard_tokens)
+        if offset + end - start <= self._shard_tokens:
+            return self._shards[shard][offset : offset + end - start].tolist()
         return self.read(np.arange(start, end))[0].tolist()
 
     def document_lengths(self) -> np.ndarray:

@@ -1,12 +1,13 @@
 """SentencePiece models and `tokenizer.json` files behind one interface."""
 
 import abc
+import contextlib
 import functools
 import hashlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import tokenizers
 
 from llm import hardware, hub
 from llm.errors import UserError
-from llm.files import read_json_object, write_atomically
+from llm.files import read_json_object, read_small, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +104,11 @@ class Tokenizer(abc.ABC):
 
     def settings(self, name: str) -> dict[str, Any]:
         return json.loads(self.companions.get(name, "{}"))
+
+    @contextlib.contextmanager
+    def editing(self, name: str) -> Iterator[dict[str, Any]]:
+        yield (settings := self.settings(name))
+        self.companions[name] = json.dumps(settings).encode()
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -246,17 +252,18 @@ def load_tokenizer(
     else:
         log.warning("%s has no %s, so the model takes ids and no text", source, FILES[0])
         tokenizer = IdsOnly(model_size)
-    tokenizer.companions = {each.name: each.read_bytes() for each in beside}
+    tokenizer.companions = {each.name: read_small(each) for each in beside}
     return tokenizer
 
 
 def _read(file: Path, eos_token: str | None, settings: dict[str, Any]) -> Tokenizer:
+    content = read_small(file)
     try:
         named = eos_token or settings.get("eos_token")
         eos_token = named["content"] if isinstance(named, dict) else named
         if file.suffix.lower() == ".json":
-            return JsonTokenizer(file.read_bytes(), eos_token)
-        tokenizer = SentencePiece(file.read_bytes(), eos_token)
+            return JsonTokenizer(content, eos_token)
+        tokenizer = SentencePiece(content, eos_token)
         added = max(map(int, settings.get("added_tokens_decoder", [0]) or [0]))
         if added >= tokenizer.vocab_size or settings.get("extra_ids"):
             raise ValueError("tokenizer_config.json adds tokens to it; save it as a tokenizer.json")

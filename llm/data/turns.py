@@ -1,29 +1,16 @@
 """Tokenizes a conversation, and finds the assistant's tokens in it."""
 
 import datetime
-import json
-import logging
-import re
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from llm.data import chat
-from llm.data.tokenizer import Tokenizer, load_tokenizer
-from llm.errors import UserError
-from llm.files import local_path
-
-log = logging.getLogger(__name__)
+from llm.data.tokenizer import Tokenizer
 
 # For templates that state the date. The real one would change a run's tokens overnight.
 _DAY = datetime.date(2026, 1, 1)
-_PROBE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "yes"}]
-_MARK = re.compile(r"<[|\uff5c][^<>]+>|<\w+_of_turn>")
-_PLAIN_TEMPLATE = """\
-{{ %s }}{%% for message in messages %%}
-{{ '### ' + message.role | capitalize + '\\n' + message.content }}\
-{{ %s if message.role == 'assistant' }}{{ '\\n\\n' }}\
-{%% endfor %%}
-{{ '### Assistant\\n' if add_generation_prompt }}"""
+PROBE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "yes"}]
 
 
 class Reply(NamedTuple):
@@ -43,7 +30,7 @@ class Speller:
         self.template = None
         if chat.template_of(tokenizer) and not plain:
             self.template = chat.Template(tokenizer, _DAY)
-            self._stops.update(_end_of_turn(tokenizer))
+            self._stops.update(end_of_turn(tokenizer))
 
     def prompt(self, turns: chat.Messages, tools: Any = None) -> list[int]:
         return self._encoded(self._text(turns, True, tools))
@@ -79,52 +66,11 @@ def joined(turns: chat.Messages) -> str:
     return "".join(turn["content"] + "\n\n" * (turn["role"] == "system") for turn in turns)
 
 
-def shared_length(first: Sequence[int], second: Iterable[int]) -> int:
-    matches = [a == b for a, b in zip(first, second, strict=False)]
-    return [*matches, False].index(False)
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return len(os.path.commonprefix([first, second]))  # type: ignore[list-item]  # noqa: RUF071
 
 
-def give_template(tokenizer: Tokenizer, source: str | None) -> None:
-    """From a file or from another model. By default a plain one, which needs no new tokens."""
-    if source is None:
-        marks = ("".join(map(tokenizer.token_of, n)) for n in (tokenizer.prefix, tokenizer.ending))
-        template = _PLAIN_TEMPLATE % tuple(json.dumps(mark, ensure_ascii=False) for mark in marks)
-    elif (path := local_path(source)).is_file():
-        template = path.read_text("utf-8-sig", "replace")
-    elif not (template := chat.template_of(load_tokenizer(source)) or ""):
-        raise UserError(f"objective.chat_template: {source} has no chat template")
-    remove_template(tokenizer)
-    settings = tokenizer.settings("tokenizer_config.json")
-    settings.setdefault("eos_token", tokenizer.eos_token)
-    if tokenizer.prefix:
-        settings.setdefault("bos_token", tokenizer.token_of(tokenizer.prefix[0]))
-    tokenizer.companions["tokenizer_config.json"] = json.dumps(settings).encode()
-    tokenizer.companions["chat_template.jinja"] = template.encode()
-    written = _MARK.findall(chat.render(tokenizer, _PROBE))
-    if missing := [mark for mark in written if tokenizer.id_of(mark) is None]:
-        raise UserError(
-            f"objective.chat_template writes {missing[0]}, which is no token of this model; "
-            "leave it out, or take a template of the model's own family"
-        )
-
-
-def remove_template(tokenizer: Tokenizer) -> None:
-    settings = tokenizer.settings("tokenizer_config.json")
-    settings.pop("chat_template", None)
-    tokenizer.companions["tokenizer_config.json"] = json.dumps(settings).encode()
-    tokenizer.companions.pop("chat_template.jinja", None)
-
-
-def stop_at_end_of_turn(tokenizer: Tokenizer) -> None:
-    """A base model's settings often lack the token with which its template ends a reply."""
-    for token in set(_end_of_turn(tokenizer)) - set(tokenizer.stop_ids):
-        log.info("replies will end at %s", tokenizer.token_of(token))
-        settings = tokenizer.settings("generation_config.json")
-        settings["eos_token_id"] = [token, *tokenizer.stop_ids]
-        tokenizer.companions["generation_config.json"] = json.dumps(settings).encode()
-
-
-def _end_of_turn(tokenizer: Tokenizer) -> list[int]:
-    closing = chat.render(tokenizer, _PROBE, open_reply=False).rpartition("yes")[2]
+def end_of_turn(tokenizer: Tokenizer) -> list[int]:
+    closing = chat.render(tokenizer, PROBE, open_reply=False).rpartition("yes")[2]
     # One space alone has no text either.
     return [n for n in tokenizer.encode_marked(closing) if not tokenizer.decode([n] * 2)][:1]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ from llm.inference.model import Model
 type Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _RANGES = 32  # of positions, at most
+_GROUP_TOKENS = 1 << 20
 
 
 class _Request(Config):
@@ -44,46 +45,58 @@ def perplexity(
     max_windows: int | None = None,
     text_field: str = "text",
 ) -> dict[str, Any]:
-    """Windows of `length` tokens start `stride` apart; by default they do not overlap."""
+    """The loss on some files, in windows that start `stride` apart, or else do not overlap."""
     request = _Request.parse({"length": length, "stride": stride, "max_windows": max_windows})
     length, stride = request.length, request.stride or request.length
     model.config.check_length(length)
     found = files_at(files, text_field)
-    chosen = list(
-        itertools.islice(windows(found, model.tokenizer, length, stride), request.max_windows)
-    )
-    if not chosen:
+    cut = itertools.islice(windows(found, model.tokenizer, length, stride), request.max_windows)
+    if not (first := next(groups := _groups(cut), None)):
         raise UserError(
             f"{found[0].path}: no document has two tokens, so there is nothing to score"
         )
-    return (
-        summarise(model, chosen, score(model, chosen))
-        | {"length": length, "stride": stride}
-        | model.in_force
-    )
+    scored = ((group, score(model, group)) for group in itertools.chain([first], groups))
+    return summarise(model, scored) | {"length": length, "stride": stride} | model.in_force
 
 
-def summarise(model: Model, chosen: Sequence[Window], scores: Scores) -> dict[str, Any]:
-    nats = np.concatenate(scores.nats)
-    places = np.concatenate([np.arange(window.context, len(window.ids)) for window in chosen])
+def _groups(cut: Iterator[Window]) -> Iterator[list[Window]]:
+    """So that memory does not grow with the text."""
+    group, size = [], 0
+    for window in cut:
+        group.append(window)
+        if (size := size + len(window.ids)) >= _GROUP_TOKENS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
+
+def summarise(model: Model, scored: Iterable[tuple[Sequence[Window], Scores]]) -> dict[str, Any]:
     def size_of(ids: np.ndarray) -> int:
         return len(model.tokenizer.decode(ids.tolist()).encode())
 
-    # As a difference, since alone a part can lose a space, or begin inside a character.
-    size = sum(size_of(window.ids) - size_of(window.ids[: window.context]) for window in chosen)
-    loss = float(nats.mean())
+    totals, series = np.zeros((2, 0)), intervals.Series()
+    size, count, seconds = 0, 0, 0.0
+    for group, scores in scored:
+        series.extend(nats := np.concatenate(scores.nats))
+        places = np.concatenate([np.arange(window.context, len(window.ids)) for window in group])
+        more = np.stack([np.bincount(places, each, totals.shape[1]) for each in (nats, None)])
+        more[:, : totals.shape[1]] += totals
+        # As a difference, since alone a part can lose a space, or begin inside a character.
+        size += sum(size_of(window.ids) - size_of(window.ids[: window.context]) for window in group)
+        totals, count, seconds = more, count + len(group), seconds + scores.seconds
+    nats_in_all, tokens = totals.sum(1).tolist()
     return {
-        "loss": loss,
-        "interval": intervals.of_series(nats),
+        "loss": (loss := nats_in_all / tokens),
+        "interval": series.interval(loss),
         "perplexity": math.exp(min(loss, 700)),
-        "bits_per_byte": loss * len(nats) / math.log(2) / size if size else None,
-        "tokens": len(nats),
-        "windows": len(chosen),
-        "tokens_per_second": len(nats) / scores.seconds,
-        "seconds_per_window": scores.seconds / len(chosen),
+        "bits_per_byte": nats_in_all / math.log(2) / size if size else None,
+        "tokens": int(tokens),
+        "windows": count,
+        "tokens_per_second": tokens / seconds,
+        "seconds_per_window": seconds / count,
         "peak_memory_bytes": hardware.peak_memory_bytes(),
-        "by_position": _by_position(np.bincount(places, nats), np.bincount(places)),
+        "by_position": _by_position(*totals),
     }
 
 

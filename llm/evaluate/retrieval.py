@@ -17,7 +17,10 @@ type Result = dict[str, Any]
 def retrieval(
     model: Model, tasks: str | Sequence[str], lengths: int | Sequence[int] = (), **settings: Any
 ) -> Result:
-    """By default at a quarter, a half and all of the trained length. `Suite` lists the settings."""
+    """By default at a quarter, a half and all of the trained length.
+
+    The settings are keys of a run file's `evaluate`.
+    """
     results, lengths = (
         [],
         lengths or default_lengths(model.config, [model.config.max_length // n for n in (4, 2, 1)]),

@@ -12,6 +12,7 @@ from llm.cluster import hosts
 from llm.errors import UserError
 from llm.evaluate.windows import Window, batch_of, pack
 from llm.inference.model import Model
+from llm.inference.reading import rows_at_once
 from llm.model.config import ModelConfig
 from llm.model.transformer import Program
 from llm.ops.cross_entropy import token_nats
@@ -40,14 +41,13 @@ def check(config: ModelConfig, windows: Sequence[Window]) -> None:
 
 def score(model: Model, windows: Sequence[Window]) -> Scores:
     check(model.config, windows)
-    budget = 2048 if hardware.on_cpu() else 32768  # tokens on a device
     longest = max(len(window.inputs) for window in windows)
     rows = pack(windows, bucket(longest, 16))
     nats, likeliest = [], []
     with jax.set_mesh(model.mesh), messages.progress("scoring", len(rows)) as advance:
-        ring, parts = 2 * shards(ACTIVATION_RULES["T"]), shards(ACTIVATION_RULES["B"])
+        ring = 2 * shards(ACTIVATION_RULES["T"])
         length = -(-bucket(longest, 16) // ring) * ring
-        count = parts * min(max(1, budget // length), -(-len(rows) // parts))
+        count = rows_at_once(len(rows), length)
         with hosts.watched("compiling", hosts.SLOW):
             step = _nats.lower(model.program, replicated(batch_of([], count, length))).compile()
         started = time.perf_counter()

@@ -50,7 +50,7 @@ def search(
     text_field: str = "text",
     output: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Starts from the usual settings for the length; LongRoPE starts from YaRN's frequencies."""
+    """Tunes a scaling on `text`, from its usual settings, and judges it on `held_out`."""
     request = _Request.parse(
         {"rope": rope.lower(), "length": length, "trials": trials, "max_windows": max_windows}
     )
@@ -71,15 +71,21 @@ def search(
     def nats(point: dict[str, float], windows: list[Window]) -> np.ndarray:
         return np.concatenate(score(model.rescaled(settings_of(point)), windows).nats)
 
-    best, losses = _descend(lambda point: float(nats(point, tuning).mean()), start, request.trials)
+    def kept(point: dict[str, float]) -> dict[str, Any]:
+        """Written at each gain, so that an interrupt leaves the best so far."""
+        lines = advice.config_lines(
+            model.rescaled(settings_of(point)).config, output or "rope.json"
+        )
+        if output is not None and hosts.is_first():
+            write_json(local_path(output), lines["settings"])
+        return lines
+
+    best, losses = _descend(lambda p: float(nats(p, tuning).mean()), start, request.trials, kept)
     before, after, tuned = (
         nats(start, judging),
         nats(best, judging),
         model.rescaled(settings_of(best)),
     )
-    lines = advice.config_lines(tuned.config, output or "rope.json")
-    if output is not None and hosts.is_first():
-        write_json(local_path(output), lines["settings"])
     return {
         "length": length,
         "trials": len(losses),
@@ -89,7 +95,7 @@ def search(
             "after": float(after.mean()),
             "gain_interval": intervals.of_series(before - after),
         },
-        **lines,
+        **kept(best),
         **tuned.in_force,
     }
 
@@ -130,7 +136,10 @@ def _in_order(point: dict[str, float]) -> dict[str, float]:
 
 
 def _descend(
-    loss_of: Callable[[dict[str, float]], float], best: dict[str, float], trials: int
+    loss_of: Callable[[dict[str, float]], float],
+    best: dict[str, float],
+    trials: int,
+    keep: Callable[[dict[str, float]], object] = lambda _: None,
 ) -> tuple[dict[str, float], list[float]]:
     """One setting at a time. Its step turns round when it fails, and halves when both ways have."""
     losses = [loss_of(best)]
@@ -140,6 +149,7 @@ def _descend(
             point = best | {name: round(best[name] * math.exp(steps[name] * _PACE.get(name, 1)), 4)}
             if (loss := loss_of(point)) < min(losses):
                 best, failures[name] = point, 1  # the way back is known to be worse
+                keep(best)
             else:
                 failures[name] += 1
                 steps[name] *= -1 if failures[name] % 2 else -0.5

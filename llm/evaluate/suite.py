@@ -157,7 +157,7 @@ class Scoring:
         scores = scoring.score(model, inputs)
         nats = np.concatenate(scores.nats).reshape(len(self.whole), -1).mean(0)
         eighths = [float(part.mean()) for part in np.array_split(nats.repeat(8), 8)]
-        figures = summarise(model, inputs, scores) | {"by_eighth": eighths}
+        figures = summarise(model, [(inputs, scores)]) | {"by_eighth": eighths}
         return {"task": self.name, "length": self.length} | figures
 
 

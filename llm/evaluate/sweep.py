@@ -43,7 +43,7 @@ def sweep(
 ) -> Result:
     """Writes a report to the folder `output`, and skips what an earlier sweep finished there.
 
-    `Suite` lists the other settings.
+    The other settings are keys of a run file's `evaluate`.
     """
     original, folder = original_length or unscaled_length(model.config), location(output)
     lengths = lengths or default_lengths(

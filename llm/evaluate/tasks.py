@@ -12,8 +12,9 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from llm.data.formats import naming, records
+from llm.data.formats import checked_text, records
 from llm.data.readers import File, pieces
+from llm.data.text import naming
 from llm.errors import UserError
 from llm.evaluate.haystack import Puzzle
 
@@ -231,6 +232,7 @@ def questions(path: Path) -> Task:
             texts = [question, context, *answers]
             if not answers or not all(isinstance(text, str) and text.strip() for text in texts):
                 raise UserError(f"{place}: a question, an answer and a context must each be text")
+            checked_text("".join(texts), "the record", place)
             asked = question.strip(), [each.strip() for each in answers]
             by_context.setdefault(f"\n\nDocument: {context.strip()}", []).append(asked)
     if len(contexts := list(by_context)) < 2:

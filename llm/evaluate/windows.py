@@ -1,6 +1,5 @@
 """Cuts documents into the windows that a model scores, and packs them into rows."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,15 +27,13 @@ def windows(
     files: Sequence[File], tokenizer: Tokenizer, length: int, stride: int
 ) -> Iterator[Window]:
     """Each document's, from its first token. No token is scored twice. Files are read lazily."""
-    plain = copy.copy(tokenizer)
-    plain.eos_id = None  # so a document gets only the special tokens that the tokenizer adds itself
     rest, context = np.zeros(0, np.int64), 1
 
     def last() -> Iterator[Window]:
         if len(rest) > context:
             yield Window(rest, context)
 
-    for chunk in encode_files(files, plain):
+    for chunk in encode_files(files, tokenizer, closed=False):
         for number, part in enumerate(np.split(chunk.ids, chunk.starts)):
             if number:
                 yield from last()

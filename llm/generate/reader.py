@@ -78,7 +78,7 @@ class Reader:
                 if len(queue)
             )
             chunk = next((n for n in (budget // 16, budget // 4) if most <= 3 * n), budget)
-            together = min(budget // chunk, runs.shape[1])
+            together = max(1, min(budget // max(chunk, self.source_length), runs.shape[1]))
             groups = [
                 self._alike(queue[: 2 * together], run, history, stops, chunk)[:together]
                 for queue, run in zip(queues, runs, strict=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Bool, Float
 
-from llm.config import Config, Count, Fraction
+from llm.config import Config, Fraction
 
 
 class Sampler(NamedTuple):
@@ -69,7 +69,8 @@ def _nearest(gaps: Array, weights: Array, wanted: float) -> Array:
 class Sampling(Config):
     temperature: pydantic.NonNegativeFloat = 1.0
     """0 always takes the likeliest token."""
-    top_k: Count | None = None
+    top_k: int | None = pydantic.Field(default=None, ge=0, lt=2**31)
+    """0 keeps all."""
     top_p: float = pydantic.Field(default=1.0, gt=0, le=1)
     min_p: Fraction = 0.0
     repetition_penalty: float = pydantic.Field(default=1.0, ge=1e-3, le=1e3)
@@ -80,4 +81,6 @@ class Sampling(Config):
         if self.temperature < 1e-30:  # float32 could not divide by it
             return Sampler(None, None, None, None, penalty)
         top_p = None if self.top_p == 1 else self.top_p
-        return Sampler(min(self.temperature, 1e30), self.top_k, top_p, self.min_p or None, penalty)
+        return Sampler(
+            min(self.temperature, 1e30), self.top_k or None, top_p, self.min_p or None, penalty
+        )

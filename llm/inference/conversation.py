@@ -28,6 +28,7 @@ class Conversation:
         self._reply: Generator[str] | None = None
 
     def send(self, text: str) -> str:
+        """The whole reply. `messages` holds all turns."""
         return "".join(self.stream(text))
 
     def stream(self, text: str) -> Generator[str]:

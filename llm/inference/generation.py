@@ -56,7 +56,7 @@ class Request(Sampling):
         defaults = fallbacks | {
             name: stated[name] for name in names if stated.get(name) is not None
         }
-        if defaults.get("top_k") in (0, -1):  # other libraries' ways to say "all"
+        if defaults.get("top_k") == -1:  # another library's way to say "all"
             del defaults["top_k"]
         if stated.get("do_sample") is False:
             defaults["temperature"] = 0
@@ -84,12 +84,8 @@ class Generations(list[Generation]):
     usage: Usage
 
     @property
-    def decode_seconds(self) -> float:
-        return self.usage.decode_seconds
-
-    @property
     def decode_tokens_per_second(self) -> float:
-        return sum(len(each.token_ids) for each in self) / (self.decode_seconds or 1)
+        return sum(len(each.token_ids) for each in self) / (self.usage.decode_seconds or 1)
 
     @property
     def prefill_tokens_per_second(self) -> float:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -13,26 +12,22 @@ from jax.sharding import Mesh
 
 from llm import hardware
 from llm.data import chat
-from llm.data.batches import stacked
-from llm.data.pairs import joined
 from llm.data.tokenizer import Tokenizer, utf8
-from llm.data.trees import pack
 from llm.data.turns import Speller
 from llm.errors import UserError
 from llm.inference.conversation import Conversation
 from llm.inference.generation import Generations, Job, Request
+from llm.inference.reading import Wanted, each_text, read
 from llm.model.config import ModelConfig
 from llm.model.inside import Inside, induction_scores, look_inside
 from llm.model.quantization import kind_of
 from llm.model.rescaling import Wish, rescaled
 from llm.model.transformer import Program, Transformer
 from llm.model.weights import Params
-from llm.sharding import ACTIVATION_RULES, gathered, shards
+from llm.sharding import gathered
 from llm.tokens import Tokens, bucket, truncated
 
 type Prompt = str | Sequence[int] | chat.Messages
-
-_MAX_ROWS = 32  # texts encoded at once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +40,7 @@ class Model:
 
     @property
     def config(self) -> ModelConfig:
+        """The architecture, with the keys of a run file's `model`."""
         return self.transformer.config
 
     @property
@@ -86,7 +82,7 @@ class Model:
             )
         *source, tokens = (_padded(self.config, side) for side in sides)
         with jax.set_mesh(self.mesh):
-            logits = _logits(self.transformer, self.params, tokens, *source)
+            logits = read("logits", self.program, tokens, source[0] if source else None)
         return np.asarray(logits)[:, : max(map(len, sides[-1]))]
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[dict[str, float]]:
@@ -105,7 +101,7 @@ class Model:
                 self.tokenizer.token_of(int(n)): float(row[n])
                 for n in known[np.argsort(-row[known])[:top_k]]
             }
-            for row in np.asarray(jax.nn.softmax(logits))
+            for row in _softmax(logits)
         ]
 
     def embed(
@@ -115,15 +111,16 @@ class Model:
         self._require(self.config.type == "encoder", "embed needs an encoder")
         if pooling not in ("mean", "first"):
             raise UserError(f"pooling is mean or first, not {pooling!r}")
-        return self._pooled(texts, pooling, truncate).reshape(-1, self.config.width)
+        places = slice(None if pooling == "mean" else 1)
+        return self._pooled(self._rows(texts, truncate), "states", places, self.config.width)
 
     def classify(
         self, texts: str | Sequence[str], truncate: bool = False
     ) -> list[dict[str, float]]:
         """For each text, the labels with their probabilities, likeliest first."""
         self._require(self.config.head == "classes", "classify needs a model trained to classify")
-        rows = [jax.nn.softmax(row).tolist() for row in self._pooled(texts, "classes", truncate)]
-        pairs = (zip(self.config.labels, row, strict=True) for row in rows)
+        logits = self._pooled(self._rows(texts, truncate), "logits", slice(1), self.config.outputs)
+        pairs = (zip(self.config.labels, row, strict=True) for row in _softmax(logits).tolist())
         return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 
     def score(self, conversations: str | Sequence[str | chat.Messages]) -> np.ndarray:
@@ -132,17 +129,7 @@ class Model:
         if isinstance(conversations, str) or any(isinstance(x, Mapping) for x in conversations):
             conversations = [conversations]  # type: ignore[list-item]
         rows = [self.checked(self._scored(each)) for each in conversations]
-        self.config.check_length(longest := max(map(len, rows), default=0))
-        length, scores = 1 << (max(longest, 512) - 1).bit_length(), np.zeros(len(rows))
-        with jax.set_mesh(self.mesh):
-            count = shards(ACTIVATION_RULES["B"])
-            packed = pack(list(map(len, rows)), length, range(len(rows)))
-            for some in itertools.batched(packed + [[]] * (-len(packed) % count), count):
-                tokens = stacked(joined([rows[n] for n in row], length) for row in some)
-                found = np.asarray(_logits(self.transformer, self.params, tokens))
-                for row, values in zip(some, found, strict=True):
-                    scores[row] = values[np.cumsum([len(rows[n]) for n in row], dtype=int) - 1, 0]
-        return scores
+        return self._pooled(rows, "logits", slice(-1, None), 1)[:, 0].astype(float)
 
     def _scored(self, conversation: str | chat.Messages) -> list[int]:
         if isinstance(conversation, str):
@@ -156,6 +143,10 @@ class Model:
     @functools.cached_property
     def _speller(self) -> Speller:
         return Speller(self.tokenizer)
+
+    @functools.cached_property
+    def _template(self) -> chat.Template:
+        return chat.Template(self.tokenizer)
 
     def inside(self, text: Prompt, target: Prompt | None = None, attention: bool = True) -> Inside:
         """An encoder-decoder reads `target` too, which is by default its own greedy answer."""
@@ -193,7 +184,7 @@ class Model:
             return jax.tree.map(lambda x: gathered(x).addressable_data(0), self.params)
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
-        """Continue texts, lists of ids or lists of messages. `Request` lists the options."""
+        """Continue texts, lists of ids or lists of messages, and give a result for each."""
         return self.start([prompts] if isinstance(prompts, str) else prompts, options).finish()
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -222,17 +213,22 @@ class Model:
                 f"{message} (this is a {self.config.type} with head {self.config.head})"
             )
 
-    def _groups(self, prompts: str | Sequence[str | Sequence[int]]) -> Iterator[list[list[int]]]:
-        rows = [self._prompt(each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
-        return (rows[start : start + _MAX_ROWS] for start in range(0, len(rows), _MAX_ROWS))
-
-    def _pooled(self, texts: str | Sequence[str], kind: str, truncate: bool) -> np.ndarray:
+    def _rows(self, texts: str | Sequence[str], truncate: bool) -> list[list[int]]:
         most = self.config.max_length if truncate else None
-        groups = ([truncated(ids, most) for ids in group] for group in self._groups(texts))
-        batches = (_padded(self.config, group) for group in groups)
-        results = (np.asarray(_pool(self.transformer, kind, self.params, b)) for b in batches)
+        return [
+            truncated(self._prompt(x), most) for x in ([texts] if isinstance(texts, str) else texts)
+        ]
+
+    def _pooled(
+        self, rows: list[list[int]], wanted: Wanted, places: slice, size: int
+    ) -> np.ndarray:
+        """[rows, size]: each row's mean over those of its places."""
+        self.config.check_length(max(map(len, rows), default=0))
+        pooled = np.zeros((len(rows), size), np.float32)
         with jax.set_mesh(self.mesh):
-            return np.array([row for result in results for row in result], np.float32)
+            for number, values in each_text(self.program, rows, wanted):
+                pooled[number] = values[places].mean(0)
+        return pooled
 
     def _prompt(self, prompt: Any, as_chat: bool = False) -> list[int]:
         if as_chat and isinstance(prompt, str):
@@ -242,7 +238,7 @@ class Model:
             ending = [] if self.config.type == "decoder" else self.tokenizer.ending
             prompt = self.tokenizer.prefix + self.tokenizer.encode_plain([utf8(prompt)])[0] + ending
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self.tokenizer.encode_marked(utf8(chat.render(self.tokenizer, prompt)))
+            prompt = self.tokenizer.encode_marked(utf8(self._template.render(prompt)))
         if not (ids := self.checked(prompt)):
             raise UserError("a prompt is empty, and the tokenizer adds no start token")
         return ids
@@ -262,20 +258,5 @@ def _padded(config: ModelConfig, rows: Sequence[Sequence[int]]) -> Tokens:
     return Tokens.padded(rows, bucket(longest, 16))
 
 
-@jax.jit(static_argnums=0)
-def _logits(
-    model: Transformer, params: Params, tokens: Tokens, source: Tokens | None = None
-) -> jax.Array:
-    hidden = model.run(params, tokens, source=source).hidden
-    return gathered(model.readout(params)(hidden)) * (tokens.segments[..., None] != 0)
-
-
-@jax.jit(static_argnums=(0, 1))
-def _pool(model: Transformer, kind: str, params: Params, tokens: Tokens) -> jax.Array:
-    output = model.run(params, tokens, picks=tokens.ids[:, :1] * 0)
-    if kind == "classes":
-        return gathered(model.readout(params)(output.hidden))[:, 0]
-    states = gathered(output.states).astype("float32")
-    return (
-        states[:, 0] if kind == "first" else states.mean(1, where=tokens.segments[..., None] != 0)
-    )
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(jax.nn.softmax(logits))

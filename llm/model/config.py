@@ -12,12 +12,14 @@ from llm.ops.rope import Rope
 
 type DType = Literal["auto", "float32", "bfloat16"]
 Remat = Literal["none", "matmuls", "full"]
-Size = Annotated[int, pydantic.Field(ge=0, lt=2**31)]  # 0 stands for "left out"
+Size = Annotated[int, pydantic.Field(ge=0, le=1 << 24)]  # 0 stands for "left out"
+_OfHeads = Annotated[int, pydantic.Field(ge=0, le=1 << 14)]
 
 
 class Experts(Config):
     count: int = pydantic.Field(default=8, gt=0, le=4096)
     active: Count = 2
+    """For each token. No token is dropped."""
     width: Size = 0
     """Of each expert. By default `ffn_width`."""
     shared_width: Size = 0
@@ -26,39 +28,49 @@ class Experts(Config):
     """Makes the chosen experts' weights sum to 1. By default not for one expert alone, whose
     router would then get no gradient."""
     dense_layers: tuple[int, ...] = ()
+    """Those with a plain feed-forward, counted from 0."""
     balance_loss: pydantic.NonNegativeFloat = 0.01
+    """Its weight. It is taken for each row and layer, so no mesh or micro-batch size changes it."""
     z_loss: pydantic.NonNegativeFloat = 0.001
+    """The weight of the router's z-loss, which is taken in the same way."""
 
 
 class ModelConfig(Config):
     """The architecture. The defaults give a Llama, and sizes left out follow from the width."""
 
     type: Literal["decoder", "encoder", "encoder_decoder"] = "decoder"
-    width: Count = 384
+    width: int = pydantic.Field(default=384, gt=0, le=1 << 20)
     layers: int = pydantic.Field(default=6, gt=0, le=1024)
     encoder_layers: int = pydantic.Field(default=0, ge=0, le=1024)
     """Of an encoder-decoder, whose decoder has `layers`. By default as many."""
     vocab_size: Size = 0
     """Training fills in the tokenizer's size."""
-    max_length: Size = 0
+    max_length: int = pydantic.Field(default=0, ge=0, lt=2**31)
     """The length that the model was trained at. Training fills in `train.seq_len`."""
     position: Position = Rope()
     dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
-    """On the embeddings and on each sublayer's output."""
+    """On the embeddings and on each sublayer's output, and never on attention's weights."""
     biases: tuple[Literal["qkv", "output", "ffn"], ...] = ()
 
-    heads: Size = 0
-    kv_heads: Size = 0
-    head_size: Size = 0
+    heads: _OfHeads = 0
+    """By default as many as make heads of 64."""
+    kv_heads: _OfHeads = 0
+    """By default `heads`. Fewer give GQA, and 1 gives MQA."""
+    head_size: _OfHeads = 0
+    """By default `width / heads`."""
     qk_norm: bool = False
+    """A norm on each head's queries and keys."""
     attention_scale: pydantic.NonNegativeFloat = 0.0
     """By default 1 / sqrt(head_size)."""
     attention_cap: pydantic.PositiveFloat | None = None
+    """A soft cap on attention's logits: `cap * tanh(x / cap)`."""
     window: Count | None = None
+    """The tokens that one sees, itself included; in an encoder, each way."""
     global_layers: tuple[int, ...] = ()
     """The layers to which `window` does not apply."""
 
     ffn_width: Size = 0
+    """By default 8/3 of the width, rounded up to 64s; or 4 times the width if not gated."""
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     gated: bool = True
     experts: Experts | None = None
@@ -66,23 +78,29 @@ class ModelConfig(Config):
     norm: Literal["rms", "rms_offset", "layer"] = "rms"
     """`rms_offset` multiplies by 1 + its weight."""
     norm_placement: Literal["pre", "post", "sandwich"] = "pre"
+    """`sandwich` has one before and one after each sublayer."""
     norm_eps: pydantic.PositiveFloat = 1e-5
     residual_scale: pydantic.PositiveFloat = 1.0
+    """Multiplies each sublayer's output."""
 
     tie_embeddings: bool = True
     embedding_scale: pydantic.PositiveFloat = 1.0
     embedding_norm: bool = False
+    """A norm after the embeddings, as in BERT."""
     token_types: Size = 0
+    """As in BERT. Every token is of the first type."""
     start_id: Size = 0
     """The first input of an encoder-decoder's decoder."""
     head: Literal["tokens", "transformed_tokens", "classes", "score", "none"] = "tokens"
     """`transformed_tokens` puts a dense layer and a norm before the logits, and a bias on them.
     `score` makes a decoder a reward model."""
     labels: tuple[str, ...] = ()
+    """Classification sets these, `head` and `pooler` itself."""
     pooler: bool = False
     """A dense layer with tanh, before the classes."""
     logit_scale: pydantic.PositiveFloat = 1.0
     logit_cap: pydantic.PositiveFloat | None = None
+    """A soft cap on the final logits."""
 
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:

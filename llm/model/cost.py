@@ -11,10 +11,12 @@ from llm.model.weights import Weight, flatten
 from llm.tokens import RowShape
 
 
+@functools.cache
 def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(weight.shape) for weight in jax.tree.leaves(layout_of(config)))
 
 
+@functools.cache
 def active_parameter_count(config: ModelConfig) -> int:
     """Without the experts that a token does not choose."""
     return sum(_active(config, weight) for weight in jax.tree.leaves(layout_of(config)))

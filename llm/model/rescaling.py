@@ -7,6 +7,7 @@ import pydantic
 
 from llm.config import Config, Count
 from llm.errors import UserError
+from llm.files import local_path, read_json_object
 from llm.model.config import ModelConfig
 from llm.ops.rope import Llama3, LongRope, Rope, Yarn
 
@@ -84,6 +85,8 @@ def rescaled(
         if given:
             raise UserError("a factor or an original length needs a kind of rope, such as yarn")
         return model
-    if isinstance(rope, str):
+    if isinstance(rope, str) and rope.lower().endswith(".json") and local_path(rope).is_file():
+        rope = Rescaling.parse(read_json_object(local_path(rope)), rope)  # YAML refuses its tabs
+    elif isinstance(rope, str):
         rope = {"type": rope.lower()} if is_kind(rope) else Rescaling.load(rope)
     return Rescaling.parse(dict(rope) | given, "rope").apply(model)

@@ -46,6 +46,11 @@ class BaseObjective(Config):
     takes_dropout: ClassVar[bool] = True
     ragged: ClassVar[bool] = False
     """Whether a device's last rows are often all padding."""
+    has_reference: ClassVar[bool] = False
+    """Whether the model is compared with its first self, by what `measure` gives for both."""
+
+    def measure(self, model: Transformer, params: Params, batch: Batch) -> Any:
+        raise NotImplementedError
 
     def columns(self, length: int) -> Fields:
         return None

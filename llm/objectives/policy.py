@@ -29,6 +29,7 @@ type Figures = dict[str, Array]
 
 class Policy(OnDialogues):
     reads = "prompts"
+    has_reference = True
     learning_rates = 1e-6, 2e-5
     takes_dropout = False
     ragged = True

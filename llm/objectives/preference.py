@@ -67,6 +67,7 @@ class _Preference(OnDialogues):
 class Dpo(_Preference):
     type: Literal["dpo"] = "dpo"
     reads = "pairs"
+    has_reference = True
     learning_rates = 1e-6, 2e-5
 
     beta: pydantic.PositiveFloat = 0.1

@@ -16,7 +16,10 @@ def dropout(
 
 
 def scramble(x: Array) -> Array:
-    """MurmurHash3's finaliser. It fuses into its neighbours, where `jax.random` costs a pass."""
+    """MurmurHash3's finaliser. It fuses into its neighbours, where `jax.random` costs a pass.
+
+    Checkpoints' digests are made of it, so it can never change.
+    """
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
     return x ^ x >> 16

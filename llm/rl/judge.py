@@ -40,7 +40,13 @@ class Judge:
         """By each reward's label. All processes call it, and share the work."""
         cases, team = list(zip(prompts, replies, strict=True)), hosts.count()
         talks = [[*prompt.turns, {"role": "assistant", "content": text}] for prompt, text in cases]
-        found = {label: model.score(talks) for label, model in self.models.items()}
+        found = {}
+        for label, model in self.models.items():
+            try:
+                with hosts.watched("in a reward model", hosts.SLOW):
+                    found[label] = model.score(talks)
+            except UserError as error:
+                raise Misjudged(f"the reward {label} failed: {error}") from None
         for label, check in self._checks.items():
             own: list[float] | str
             try:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from llm.data.formats import naming, records
+from llm.data.formats import records
+from llm.data.text import naming
 from llm.errors import UserError
 from llm.files import local_path, location
 from llm.scaling.law import EXPONENTS, Law, Runs, fit, resampled
@@ -25,7 +26,7 @@ def fit_scaling(
     bootstrap: int = 200,
     plot: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """With `flops`, also the best size and token count for that budget. Intervals hold 90%."""
+    """A law for a table of runs, and the best size and token count for any `flops`."""
     if not 20 <= bootstrap <= 100_000:
         raise UserError(f"bootstrap takes 20 to 100,000 resamples, not {bootstrap}")
     if served and flops is None:

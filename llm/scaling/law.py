@@ -81,6 +81,6 @@ def fit(runs: Runs, start: Law | None = None) -> Law:
     return Law(*np.exp(x[:3] + np.append(0, x[3:] * centres)).tolist(), *x[3:].tolist())
 
 
-def resampled(runs: Runs, law: Law, count: int, seed: int = 0) -> list[Law]:
-    draws = np.random.default_rng(seed).integers(len(runs.loss), size=(count, len(runs.loss)))
+def resampled(runs: Runs, law: Law, count: int) -> list[Law]:
+    draws = np.random.default_rng(0).integers(len(runs.loss), size=(count, len(runs.loss)))
     return [fit(Runs(*(column[chosen] for column in runs)), law) for chosen in draws]

@@ -27,8 +27,10 @@ class TrainConfig(Config):
     batch_size: Count = 8
     """Rows in one step, over all devices."""
     seq_len: int = pydantic.Field(default=512, gt=0, le=1 << 24)
+    """Tokens in a row."""
     micro_batch_size: Count | None = None
-    """Rows that one device takes at a time."""
+    """Rows that one device takes at a time. By default the planner's choice; on a CPU about 512
+    tokens, or 256 for each expert."""
     skip_batches: tuple[tuple[Count, Count], ...] = ()
     """Ranges [first, last] of batches that are never trained on. Batches are counted from 1."""
 
@@ -54,13 +56,15 @@ class ValidationConfig(Config):
     every: Count = 250
     """The last step is always validated."""
     batches: Count | None = 16
-    """Spread evenly over the validation data; None takes all of it."""
+    """Spread evenly over the validation data; `null` takes all of it."""
 
 
 class RunConfig(Config):
     run_dir: str = pydantic.Field(min_length=1)
+    """Gets the checkpoints and metrics. A run that is there is resumed."""
     data: DataConfig
     init_from: str | None = None
+    """Any MODEL. It brings the tokenizer too; only `model.dropout` can be set beside it."""
     rope: Rescaling | None = None
     """Replaces the scaling of the model that `init_from` brings."""
     model: ModelConfig = ModelConfig()
@@ -69,19 +73,28 @@ class RunConfig(Config):
     lora: Lora | None = None
     """Trains adapters, and leaves the weights of `init_from` as they are."""
     optimizer: Optimizer = Muon()
-    """With `init_from`, AdamW."""
+    """With `init_from` the default is `adamw`."""
     train: TrainConfig = TrainConfig()
     validation: ValidationConfig = ValidationConfig()
     evaluate: EvaluationConfig | None = None
+    """Long-context evaluations of the weights so far."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     seed: Seed = 0
+    """Of the initial weights, the order of the data, masking, dropout and rollouts."""
 
     mesh: MeshConfig | None = None
+    """By default the planner's choice."""
     dtype: DType = "auto"
+    """`auto` is bfloat16 where that is native. Master weights and optimizer state are float32."""
     attention: Backend = "auto"
+    """`auto` is the fastest back end that applies."""
     scan: Literal["auto"] | bool = "auto"
+    """Loops over the layers. `auto` does on accelerators, except for up to 16 layers with whole
+    weights and no `remat`."""
     remat: Literal["auto", "none", "matmuls", "full"] = "auto"
+    """`auto` is the planner's choice. `matmuls` keeps the products, and repeats attention."""
     profile: bool = False
+    """Traces steps 3 to 5 of this start into `run_dir/profile`, for XProf or Perfetto."""
 
     @pydantic.model_validator(mode="after")
     def _one_starting_point(self) -> Self:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llm.checkpoint.folder import Checkpoint
 from llm.checkpoint.tensors import Source
 from llm.cluster import hosts
-from llm.data import chat, turns
+from llm.data import chat, templates
 from llm.data.dialogues import Dialogue, read_dialogues
 from llm.data.readers import File
 from llm.data.selection import Selection
@@ -74,7 +74,7 @@ def tokenizer_of(
         if objective.chat is not False:
             _settle_template(objective, tokenizer, firsts)
         elif isinstance(objective, RewardModel):  # or it would be given replies in the template
-            turns.remove_template(tokenizer)
+            templates.remove_template(tokenizer)
     return tokenizer
 
 
@@ -100,13 +100,13 @@ def open_corpus(config: RunConfig, origin: Source | None, resumed: bool) -> Corp
 
 def _settle_template(objective: OnDialogues, tokenizer: Tokenizer, firsts: list[Dialogue]) -> None:
     if objective.chat_template:
-        turns.give_template(tokenizer, objective.chat_template)
+        templates.give_template(tokenizer, objective.chat_template)
     elif not chat.template_of(tokenizer):
         if objective.chat == "auto" and not any(row.suits_chat for row in firsts):
             return log.info("the model has no chat template, so texts are joined as they are")
         log.info("the model has no chat template, so it gets a plain one")
-        turns.give_template(tokenizer, None)
-    turns.stop_at_end_of_turn(tokenizer)
+        templates.give_template(tokenizer, None)
+    templates.stop_at_end_of_turn(tokenizer)
 
 
 def _store_root(config: RunConfig) -> Path:
@@ -126,6 +126,7 @@ def _store_root(config: RunConfig) -> Path:
 def _trainable(config: RunConfig, files: list[File], held_out: list[File]) -> list[File]:
     """A folder or a glob may also take in the validation files, and the run's own outputs."""
     outputs = {location(config.run_dir).resolve() / name for name in run_folder.OUTPUTS}
+    outputs |= {location(config.data.cache_dir).resolve()} if config.data.cache_dir else set()
     paths = {file: file.path.resolve() for file in files}
     files = [file for file, path in paths.items() if outputs.isdisjoint([path, *path.parents])]
     if not files:

@@ -1,12 +1,9 @@
 """Chooses how to run a job wherever the run file leaves it open, and refuses what cannot run."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 from jax.sharding import Mesh
 
 from llm import hardware
@@ -21,9 +18,8 @@ from llm.model.transformer import Transformer, new_parts
 from llm.objectives.policy import Policy
 from llm.objectives.preference import Dpo
 from llm.ops.attention import WHOLE_ROWS_ONLY
-from llm.planning import memory
 from llm.planning.search import Option, Wishes, divisors, rank, undivided
-from llm.planning.work import Portion, Strategy, Work
+from llm.planning.work import Strategy, Work
 from llm.sharding import MeshConfig, build_mesh
 from llm.training.config import RunConfig
 from llm.training.step import Trainer
@@ -96,7 +92,7 @@ def plan(
 ) -> Plan:
     dtype, device = _dtype(config), hardware.accelerator()
     work = work_of(config, model, dtype, adapter)
-    best = _best(work, device, _suited(wishes_of(config), model))
+    best = _best(work, device, suited(wishes_of(config), model))
     lanes = hardware.cpu_lanes()[: best.strategy.mesh.size]
     if (least := best.memory.state * 4 / 3) > device.memory:
         raise UserError(
@@ -123,48 +119,7 @@ def announce(plan: Plan) -> None:
         log.warning("the mesh does not divide %s, so some work is repeated", " or ".join(sizes))
 
 
-@contextlib.contextmanager
-def advice_on_memory(config: RunConfig, plan: Plan) -> Iterator[None]:
-    """Turns running out of memory into the settings that need less."""
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
-            raise
-        cause = str(error).partition("\n")[0][:200]
-        raise UserError(
-            f"out of memory with {plan.strategy} ({cause}). {_remedy(config, plan)}"
-        ) from None
-
-
-def _remedy(config: RunConfig, plan: Plan) -> str:
-    model = plan.trainer.model
-    work = work_of(config, model.config, model.execution.dtype, plan.trainer.adapter)
-    used = memory.estimate(Portion(work, plan.strategy)).total
-    # A CPU's lanes are not the user's to choose.
-    mesh = plan.strategy.mesh if hardware.cpu_lanes() else None
-    wishes = _suited(Wishes(mesh, ring=wishes_of(config).ring), work.model)
-    options = rank(work, plan.device, plan.mesh.size, wishes)
-    leanest = min(option.memory.total for option in options)
-    if leanest >= used:
-        return "Shorten train.seq_len, shrink the model, add devices, or end what else uses them"
-    best = next(option for option in options if option.memory.total <= max(0.75 * used, leanest))
-    settings = " ".join(overrides(best.strategy)[bool(mesh) :])
-    return f"Try {settings}, which needs about {best.memory.total / used:.0%} as much"
-
-
-def overrides(strategy: Strategy) -> list[str]:
-    """What asks for this strategy on a command line. The mesh comes first."""
-    sizes = ", ".join(f"{axis}: {size}" for axis, size in strategy.mesh if size > 1)
-    return [
-        f"'mesh={{{sizes}}}'",
-        f"train.micro_batch_size={strategy.micro_batch_size}",
-        f"remat={strategy.remat}",
-        f"scan={str(strategy.scan).lower()}",
-    ]
-
-
-def _suited(wishes: Wishes, model: ModelConfig) -> Wishes:
+def suited(wishes: Wishes, model: ModelConfig) -> Wishes:
     if not hardware.on_cpu():
         return wishes
     experts = model.experts

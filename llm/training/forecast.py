@@ -14,7 +14,7 @@ from llm.objectives.base import USUAL
 from llm.planning.search import Option, rank
 from llm.scaling.fitting import fit_scaling
 from llm.scaling.law import Law
-from llm.training import execution
+from llm.training import execution, remedies
 from llm.training.config import RunConfig, load_config
 from llm.training.job import fitted
 from llm.training.rehearsal import rehearse
@@ -32,7 +32,7 @@ def plan(
     compile: bool = False,
     law: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """For a run file or any MODEL. No data or weights are read. `law` is a table of runs."""
+    """Memory, cost and meshes for a run file or any MODEL. `law` is a table of runs."""
     device = accelerators.named(hardware)
     if not 1 <= devices <= MAX_DEVICES:
         raise UserError(f"plans are made for 1 to {MAX_DEVICES:,} devices, not {devices}")
@@ -60,7 +60,7 @@ def plan(
             "memory": option.memory._asdict(),
             "step_seconds": option.seconds,
             "utilisation": step_flops / (option.seconds * devices * device.flops),
-            "overrides": " ".join(execution.overrides(option.strategy)),
+            "overrides": " ".join(remedies.overrides(option.strategy)),
         }
 
     figures: dict[str, Any] = {

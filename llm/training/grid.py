@@ -38,7 +38,7 @@ def sweep_scaling(
     tokens: Sequence[float],
     overrides: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """A shape is `WIDTHxLAYERS`. Each run gets a folder in the run file's `run_dir`."""
+    """Trains each shape, `WIDTHxLAYERS`, on each token count, in the run file's `run_dir`."""
     base = load_config(run_file, overrides := list(overrides))
     if base.init_from or not base.data.valid or base.optimizer.schedule.type != "wsd":
         raise UserError("a scaling sweep needs data.valid, the wsd schedule, and no init_from")

@@ -26,7 +26,7 @@ from llm.model.cost import parameter_count, training_flops
 from llm.objectives.base import OnDialogues
 from llm.objectives.policy import Policy
 from llm.objectives.preference import Dpo
-from llm.training import evaluation, execution, resume, run_folder, signals
+from llm.training import evaluation, execution, remedies, resume, run_folder, signals
 from llm.training.config import RunConfig
 from llm.training.display import Display
 from llm.training.job import Job, prepare
@@ -44,6 +44,7 @@ _SUPPLIES: dict[type, type[Supply]] = {Dpo: Scored, Policy: Online, object: Supp
 
 class Result(NamedTuple):
     checkpoint: Path
+    """The folder of the last step."""
     metrics: Row
     """The last row of `metrics.jsonl`."""
 
@@ -96,7 +97,7 @@ def _train(
     if job.resumed and job.steps_done == config.train.steps:
         log.info("the run is finished; raise train.steps to extend it")
         return Result(job.resumed.folder, folder.last), 0
-    with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(config, job.plan):
+    with jax.set_mesh(job.plan.mesh), remedies.advice_on_memory(config, job.plan):
         loop.begin(folder)
         try:
             loop.run(folder, poll := to_the_end.enter_context(signals.deferred()))
@@ -127,7 +128,7 @@ class _Loop:
         self.saved = job.steps_done
         self.baseline: Row = {}
         peak = hardware.peak_flops(trainer.model.execution.dtype)
-        with jax.set_mesh(job.plan.mesh), execution.advice_on_memory(job.config, job.plan):
+        with jax.set_mesh(job.plan.mesh), remedies.advice_on_memory(job.config, job.plan):
             hosts.barrier()  # the first collective waits only briefly for latecomers
             with hosts.watched("loading the weights", hosts.SLOW):
                 self.state = jax.block_until_ready(job.initial_state())
@@ -206,7 +207,7 @@ class _Loop:
                     )
                     saving = stopping or step == last or config.checkpoint.is_due(step)
                     traced = config.profile and step - done == _PROFILED[-1]
-                    online = isinstance(self.supply, Online)  # whose next batch waits anyway
+                    online = self.supply.samples
                     if not (validating or evaluating or saving or traced or online):
                         continue
                     row, unread = unread(), None

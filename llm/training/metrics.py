@@ -48,7 +48,7 @@ class MetricsLog:
             file.truncate(end)
         self._file = self._path.open("a")
         self._board = _Board(run_dir / _BOARD, step)
-        self._plotted = time.monotonic()
+        self._next_plot = time.monotonic() + _PLOT_INTERVAL
 
     def write(self, row: Row) -> None:
         print(json.dumps(row), file=self._file, flush=True)
@@ -56,8 +56,10 @@ class MetricsLog:
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
-        if time.monotonic() - self._plotted > _PLOT_INTERVAL:
+        if (started := time.monotonic()) > self._next_plot:
             self._plot()
+            now = time.monotonic()  # it reads all rows, so a long run is drawn less often
+            self._next_plot = now + max(_PLOT_INTERVAL, 200 * (now - started))
 
     def close(self) -> None:
         self._file.close()
@@ -67,7 +69,6 @@ class MetricsLog:
     def _plot(self) -> None:
         from matplotlib.figure import Figure  # slow to import
 
-        self._plotted = time.monotonic()
         if not (first := next((row for _, row in _rows(self._path) if row), None)):
             return
         names = ["loss", "accuracy", "margin"] if "margin" in first else ["loss"]

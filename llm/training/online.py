@@ -37,6 +37,8 @@ from llm.training.supply import Lesson, Supply
 
 
 class Online(Supply):
+    samples = True
+
     def __init__(self, job: Job, state: State) -> None:
         objective, size = job.plan.trainer.objective, job.config.train.batch_size
         assert isinstance(objective, Policy)

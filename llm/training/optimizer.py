@@ -49,6 +49,7 @@ class Cosine(_Schedule):
 class WarmupStableDecay(_Schedule):
     type: Literal["wsd"] = "wsd"
     decay_fraction: Fraction = 0.2
+    """The last part of the run, in which the rate falls linearly."""
 
     def last_stable(self, steps: int) -> int:
         return max(self.warmup(steps), 1, steps - round(self.decay_fraction * steps))
@@ -70,7 +71,9 @@ class _Optimizer(Config):
     """Multiplies the rate of embeddings and other tables, but not their decay."""
     schedule: Schedule = WarmupStableDecay()
     weight_decay: pydantic.NonNegativeFloat = 0.1
+    """Not on norms and biases."""
     clip_norm: pydantic.PositiveFloat | None = 1.0
+    """Of all gradients together. `null` turns clipping off."""
     beta1: _Beta = 0.9
     beta2: _Beta = 0.95
     eps: pydantic.PositiveFloat = 1e-8

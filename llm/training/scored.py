@@ -83,6 +83,8 @@ class Scored(Supply):
     def start(self, state: State, folder: RunFolder) -> None:
         for table in self._tables:
             table.load()
+        if all(len(table.scores) == table.rows.count for table in self._tables):
+            return
         needs = zip(self._tables, self._needed(), strict=True)
         missing = [(table, sorted(rows - table.scores.keys())) for table, rows in needs]
         if not (total := sum(len(rows) for _, rows in missing)):

@@ -123,7 +123,7 @@ class Trainer:
 
     def measure(self, running: Params, batch: Batch) -> Any:
         """The objective's arrays for one micro-batch, whole on every device."""
-        measure = functools.partial(self.objective.measure, self.model)  # type: ignore[attr-defined]
+        measure = functools.partial(self.objective.measure, self.model)
         return jax.tree.map(gathered, _on_replicas(measure, jax.P("data"))(running, batch))
 
     def _scaled(self, params: Params) -> Params:
@@ -137,7 +137,7 @@ class Trainer:
     ) -> Any:
         """The sum of `function` over micro-batches. Data replicas communicate once, at the end."""
         function = jax.jit(function)  # traced once, for its shapes and for the loop
-        if hasattr(self.objective, "measure") and self.model.execution.dtype == "bfloat16":
+        if self.objective.has_reference and self.model.execution.dtype == "bfloat16":
             params = params if self.adapter else jax.tree.map(_as_measured, params, self.layout)
 
         def split(x: Array) -> Array:

@@ -22,6 +22,9 @@ class Lesson(NamedTuple):
 class Supply:
     """Creating it may fail for a mistake of the user's, so it leaves the run folder alone."""
 
+    samples = False
+    """Whether a batch comes from the weights, so that it waits for the step before."""
+
     def __init__(self, job: Job, state: State) -> None:
         self.job, self.record = job, job.record
 

@@ -10,7 +10,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.data import chat, trees, turns
+from llm.data import chat, templates, trees, turns
 from llm.data.answers import final_number
 from llm.data.dialogues import Dialogues
 from llm.data.readers import File
@@ -205,20 +205,20 @@ def test_a_base_model_gets_a_template_whose_replies_stop(tmp_path):
     model = tokenizers.Tokenizer.from_str(byte_tokenizer().content.decode())
     model.add_special_tokens(["</s>", "<end>"])
     tokenizer = JsonTokenizer(model.to_str().encode())
-    turns.give_template(tokenizer, None)
+    templates.give_template(tokenizer, None)
     expected = "### User\nw7 w8\n\n### Assistant\nw9</s>\n\n### Assistant\n"
     assert chat.render(tokenizer, [USER, REPLY]) == expected
     (file := tmp_path / "own.jinja").write_text(
         "{% for m in messages %}{{ m.content }}<end> {% endfor %}"
     )
-    turns.give_template(tokenizer, str(file))
-    turns.stop_at_end_of_turn(tokenizer)
+    templates.give_template(tokenizer, str(file))
+    templates.stop_at_end_of_turn(tokenizer)
     assert tokenizer.stop_ids == [257, 256]
     ids, start, end, _ = turns.Speller(tokenizer).reply([USER, REPLY])
     assert ids[start:end] == [*tokenizer.encode("w9"), 257]
     file.write_text("{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}")
     with pytest.raises(UserError, match="no token of this model"):
-        turns.give_template(tokenizer, str(file))
+        templates.give_template(tokenizer, str(file))
 
 
 def test_a_system_message_that_is_written_only_into_an_open_question(select):

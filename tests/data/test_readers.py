@@ -1,6 +1,8 @@
 import bz2
 import gzip
+import json
 import lzma
+import unicodedata
 from unittest import mock
 
 import numpy as np
@@ -10,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.data import readers
+from llm.data import json_rows, readers
+from llm.data.finding import find
 from llm.data.formats import records
-from llm.data.readers import File, ReadOptions, find, pieces, token_array
+from llm.data.readers import File, ReadOptions, pieces, token_array
 from llm.errors import UserError
 
 TEXTS = ["one\ntwo", "셋"]
@@ -129,3 +132,64 @@ def test_quotation_marks_in_tsv(tmp_path):
     assert read('"source"\t"target"\n"a"\t"b"\n') == [["a", "b"]]
     with pytest.raises(UserError, match=r"a\.tsv:2: a header must be the first line"):
         read("Title\t\nsource\ttarget\n")
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=6,
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.text(), JSON_VALUES)),
+    st.sampled_from([None, 1]),
+    st.integers(1, 40),
+)
+def test_a_streamed_array_equals_a_parsed_one(tmp_path_factory, rows, indent, stretch):
+    path = tmp_path_factory.mktemp("array") / "a.json"
+    path.write_text(text := json.dumps(rows, indent=indent))
+    with mock.patch.object(json_rows, "_STRETCH", stretch):
+        assert [row for _, row in json_rows.json_rows(path)] == rows
+        for broken in (text[:-1], text + "]"):
+            path.write_text(broken)
+            with pytest.raises(UserError, match="not valid JSON"):
+                list(json_rows.json_rows(path))
+
+
+@pytest.mark.parametrize(
+    ("name", "one"), [("a.csv", "Text\r\nx\r\n"), ("a.jsonl", '{"text": "x"}\n')]
+)
+def test_files_that_were_joined(tmp_path, name, one):
+    (tmp_path / name).write_bytes(2 * ("\ufeff" + one).encode())
+    assert documents(tmp_path / name) == ["x", "x"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", '{\n "data": []\n}', "one object on each line, or one array"),
+        ("a.json", '[\n{"source": 1, "target": 2},\n{"source" 1}]', r"a\.json:3: not valid JSON"),
+        ("a.tsv", "input\ttarget\na\tb\n", "no field 'source'"),
+        ("a.csv", 'source,target\na,b\n"c,d\ne,f\ng,h\n', r"a\.csv:3: not valid CSV"),
+    ],
+)
+def test_the_cause_and_its_line_are_named(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=cause):
+        list(records(tmp_path / name, ["source", "target"]))
+
+
+def test_limits_of_a_record(tmp_path, monkeypatch):
+    (path := tmp_path / "a.jsonl").write_text(
+        '{"text": "x", "deep": ' + "[" * 200 + "]" * 200 + "}"
+    )
+    assert documents(path) == ["x"]
+    monkeypatch.setattr(json_rows, "MAX_RECORD_LENGTH", 100)
+    with pytest.raises(UserError, match="may have 100 characters"):
+        documents(path)
+
+
+def test_hangul_that_was_named_on_a_mac(tmp_path):
+    (path := tmp_path / unicodedata.normalize("NFD", "책.txt")).write_text("x")
+    assert [each.read_text() for each in find(f"{tmp_path}/책.txt")] == [path.read_text()]

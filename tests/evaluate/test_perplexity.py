@@ -10,7 +10,7 @@ import llm
 from llm.checkpoint.sources import architecture
 from llm.data import encoding
 from llm.data.readers import File
-from llm.evaluate import perplexity
+from llm.evaluate import intervals, perplexity
 from llm.evaluate.scoring import Scores
 from llm.evaluate.windows import windows
 from llm.inference.model import Model
@@ -198,3 +198,28 @@ def test_mistakes(tmp_path, text, capsys, case, options, cause):
         capsys, "eval", "perplexity", reference_folder(case, tmp_path), text, "--length=8", *options
     )
     assert status == 2 and cause in errors
+
+
+def test_a_text_that_is_scored_in_groups_gives_the_same(model, text, monkeypatch):
+    whole = llm.perplexity(model, text, 16, stride=8)
+    monkeypatch.setattr(perplexity, "_GROUP_TOKENS", 20)
+    grouped = llm.perplexity(model, text, 16, stride=8)
+    for key in ("loss", "interval", "bits_per_byte", "tokens", "windows"):
+        assert grouped[key] == pytest.approx(whole[key], rel=1e-5)
+    assert column(grouped["by_position"]) == pytest.approx(column(whole["by_position"]), rel=1e-5)
+
+
+def test_a_long_series_keeps_its_interval(monkeypatch):
+    monkeypatch.setattr(intervals.Series, "MOST", 100)
+    values, series = np.random.default_rng(0).normal(size=4096), intervals.Series()
+    for part in np.array_split(values, 37):
+        series.extend(part)
+    assert series.interval(values.mean()) == pytest.approx(intervals.of_series(values), abs=0.02)
+
+
+def test_a_token_array_has_a_document_for_each_end_token(tmp_path):
+    tokenizer = number_tokenizer()
+    end = tokenizer.eos_id
+    np.save(tmp_path / "a.npy", [5, 6, end, 7, 8, 9, end])
+    found = windows([File(tmp_path / "a.npy")], tokenizer, 16, 16)
+    assert [window.ids.tolist() for window in found] == [[5, 6, end], [7, 8, 9, end]]

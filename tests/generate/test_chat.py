@@ -104,11 +104,24 @@ def test_a_reply_that_is_broken_off_stands():
             "ran for",
         ),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 'a' | center(9999999999) }}", "too large"),
+        ("{{ 'a'.rjust(9999999999) }}", "too large"),
+        ("{{ '%9999999999s' % 'a' }}", "too large"),
+        (
+            "{{ range(99999) | map('string') | map('slice', 9999999) | map('max') | max }}",
+            "ran for",
+        ),
+        (
+            "{% set n = namespace(s='a') %}{% for i in range(40) %}{% set n.s = n.s ~ n.s %}"
+            "{% endfor %}",
+            "took more than 16 MiB",
+        ),
         ("{% if %}", "failed"),
     ],
 )
 def test_a_template_is_confined(template, cause, monkeypatch):
-    monkeypatch.setattr(chat, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(chat, "MAX_SECONDS", 0.2 if cause == "ran for" else 60)
+    monkeypatch.setattr(chat, "MAX_BYTES", 16 << 20 if "MiB" in cause else 1 << 30)
     tokenizer = chat_tokenizer()
     tokenizer.companions["tokenizer_config.json"] = json.dumps({"chat_template": template}).encode()
     with pytest.raises(UserError, match=cause):

@@ -13,7 +13,7 @@ from llm.model.config import ModelConfig
 from llm.model.cost import attention_flops
 from llm.sharding import MeshConfig, build_mesh
 from llm.tokens import RowShape
-from llm.training import execution
+from llm.training import execution, remedies
 from llm.training.rehearsal import _groups
 from llm.training.step import Trainer
 from tests.cli.test_main import figures, run
@@ -92,7 +92,7 @@ def test_training_takes_the_planners_choice(use_devices, monkeypatch):
     monkeypatch.setattr(hardware, "accelerator", lambda: ACCELERATORS["h100"])
     config = llm.load_config(CONFIGS / "llama3-8b.yaml", ["dtype=bfloat16"])
     chosen = execution.plan(config, config.model)
-    assert " ".join(execution.overrides(chosen.strategy)) == llm.plan(config)["best"]["overrides"]
+    assert " ".join(remedies.overrides(chosen.strategy)) == llm.plan(config)["best"]["overrides"]
     assert chosen.mesh.shape["data"] == 1
 
 

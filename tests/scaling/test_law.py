@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llm
+from llm.data.formats import records
 from llm.scaling.fitting import read_runs
 from llm.scaling.law import Law, Runs, fit
+from llm.training import grid
 from tests.cli.test_main import figures, run
 from tests.support import column, read_metrics, train
 
@@ -97,3 +99,18 @@ def test_a_sweep_shares_steps_and_equals_separate_runs(run_file, tmp_path, capsy
     assert "too short" in run(capsys, *command, "--tokens", "128")[2]
     assert "comparable" in run(capsys, *command, "--tokens", "1280", "validation.batches=1")[2]
     assert run(capsys, *command, "--shapes", "big", "--tokens", "1e3")[0] == 2
+
+
+def test_a_count_that_may_be_a_fraction_is_refused(tmp_path):
+    (path := tmp_path / "runs.csv").write_text("parameters,tokens,loss\n" + "70.426,1e9,3\n" * 6)
+    with pytest.raises(llm.UserError, match="fraction or thousands"):
+        read_runs(path)
+
+
+def test_a_table_that_a_spreadsheet_saved_keeps_its_rows(tmp_path):
+    path = tmp_path / "runs.csv"
+    path.write_text("Parameters;Tokens;Loss;Shape;note\n1200;1,000,000;2,5;64x2;mine\n")
+    for tokens in (1_000_000, 2_000_000):
+        grid._enter(path, {"parameters": 1200, "tokens": tokens, "loss": 2.25, "shape": "64x2"})
+    rows = [values for _, values in records(path, ["loss", "note"])]
+    assert rows == [["2,5", "mine"], ["2.25", ""]]

@@ -10,7 +10,7 @@ import pytest
 import llm
 from llm import buckets, files
 from llm.checkpoint import folder as checkpoint_folder
-from llm.data.readers import find
+from llm.data.finding import find
 from tests import bucket
 from tests.support import (
     column,

@@ -40,7 +40,7 @@ def with_tokenizer(
     origin = tokenizer.settings("config.json").get("model_type")
     family = family_of(model, origin)
     if not isinstance(tokenizer, IdsOnly):
-        own_class = tokenizer.settings("tokenizer_config.json").get("tokenizer_class") or ""
+        own_class = str(tokenizer.settings("tokenizer_config.json").get("tokenizer_class"))
         at_home = family.name == origin or own_class.startswith(family.forced_tokenizer or "?")
         if family.forced_tokenizer and not at_home:
             raise UserError(

@@ -1,5 +1,6 @@
 """Writes a tokenizer so that `AutoTokenizer` gives our ids."""
 
+import codecs
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ def write_tokenizer(
     settings.pop("auto_map", None)  # it names code that is not carried along
     if tokenizer.eos_token:
         settings["eos_token"] = tokenizer.eos_token
-    content, as_it_came = tokenizer.content, isinstance(tokenizer, JsonTokenizer)
+    content = tokenizer.content.removeprefix(codecs.BOM_UTF8)
+    as_it_came = isinstance(tokenizer, JsonTokenizer)
     suffix = tokenizer.suffix if model.type == "decoder" else tokenizer.ending
     if not as_it_came or suffix != tokenizer.suffix:
         rebuilt = tokenizers.Tokenizer.from_buffer(content) if as_it_came else _rebuilt(tokenizer)
@@ -73,7 +75,7 @@ def write_tokenizer(
 def _spelling(token: Any) -> Any:
     if isinstance(token, list):
         return [_spelling(each) for each in token]
-    return token["content"] if isinstance(token, dict) else token
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _rebuilt(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
