@@ -26,12 +26,14 @@ transformers.AutoTokenizer.from_pretrained(source).save_pretrained(destination)
 """
 
 
-def measure(command: list[Any], destination: Path) -> tuple[float, float]:
+def measure(command: list[Any], destination: Path | None = None) -> tuple[float, float]:
     """Seconds until the result is on disk, and the peak of resident memory in GB."""
-    shutil.rmtree(destination, ignore_errors=True)
+    if destination:
+        shutil.rmtree(destination, ignore_errors=True)
+        command = [*command, destination]
     os.sync()
     start, quiet = time.perf_counter(), subprocess.DEVNULL
-    process = subprocess.Popen([*command, destination], stdout=quiet, stderr=quiet)
+    process = subprocess.Popen(command, stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {command}")

@@ -71,7 +71,8 @@ def run_ours(folder: Path, steps: int) -> Run:
     changes = f"run_dir={scratch}/run", f"train.steps={steps}", f"validation.every={-(-steps // 5)}"
     command = [sys.executable, "-m", "llm", "train", folder / "run.yaml", *changes]
     started, times, metrics = time.time(), [], scratch / "run/metrics.jsonl"
-    process = subprocess.Popen(command, env=os.environ | {"ROPEWALK_CACHE": f"{scratch}/cache"})
+    cold = os.environ | {"ROPEWALK_CACHE": f"{scratch}/cache"}
+    process = subprocess.Popen(command, env=cold, stdout=sys.stderr)
     while process.poll() is None:
         time.sleep(0.25)
         written = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
@@ -111,9 +112,9 @@ def main() -> None:
     parser.add_argument("valid")
     parser.add_argument("--peers", type=Path, default=Path(".peers"))
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--learning-rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
+    parser.add_argument("--learning-rates", type=float, nargs="+", default=[1.4e-3, 2.8e-3, 5.6e-3])
     parser.add_argument("--torch-micro-batch", type=int, default=2)
-    parser.add_argument("--steps", type=int, nargs="+", default=range(200, 1001, 50))
+    parser.add_argument("--steps", type=int, nargs="+", default=range(100, 1001, 20))
     parser.add_argument("--plot", type=Path, default=Path("time_to_loss.png"))
     args = parser.parse_args()
 

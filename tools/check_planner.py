@@ -42,6 +42,7 @@ def random_job(seed: int, experts: bool) -> tuple[RunConfig, Option]:
         train = {"batch_size": devices * draw([1, 2, 8]), "seq_len": length}
         config = RunConfig.parse(
             {"run_dir": "-", "data": {"train": "-"}, "model": model, "train": train}
+            | {"optimizer": "adamw"}
         )
         options = rank(
             work_of(config, config.model, "bfloat16"), ACCELERATORS["h100"], devices, Wishes()

@@ -92,7 +92,7 @@ def _table_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
                     wanted = {name: names.index(name) for name in found or names}
                     if header:
                         continue
-                if header and [row[0].lstrip(BOM), *row[1:]] == names:  # files were joined
+                if header and [row[0].lstrip(BOM).strip('"'), *row[1:]] == names:  # joined files
                     continue
                 if len(fields) > 1 and [cell.lower() for cell in row] == list(fields):
                     raise UserError(
