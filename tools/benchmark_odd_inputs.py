@@ -51,10 +51,8 @@ def main() -> None:
             )
             ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             ratio = statistics.median(b / a for a, b in rounds)
-            print(
-                f"{label}: {ours:.3f} s (first {first[0]:.1f}), transformers {theirs:.3f} s, ratio {ratio:.2f}",
-                flush=True,
-            )
+            times = f"{ours:.3f} s (first {first[0]:.1f}), transformers {theirs:.3f} s"
+            print(f"{label}: {times}, ratio {ratio:.2f}", flush=True)
 
 
 if __name__ == "__main__":
