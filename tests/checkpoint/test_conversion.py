@@ -79,7 +79,7 @@ def test_optional_scaling_keys_are_kept_or_refused(tmp_path):
             "no place.*up_proj.bias",
         ),
         ("llama", {"tie_word_embeddings": False}, {}, "lm_head.weight is missing"),
-        ("llama", {"intermediate_size": 10**9}, {}, "has shape"),
+        ("llama", {"intermediate_size": 10**7}, {}, "has shape"),
         ("llama", {"num_hidden_layers": 10**9}, {}, "layers"),
         (
             "llama",

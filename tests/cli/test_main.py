@@ -59,7 +59,7 @@ def test_from_text_to_generation(run_file, tmp_path, capsys):
         (("heads: 2", "heads: 4, kv_heads: 3"), "must be a multiple of kv_heads"),
         (("heads: 2", "head_size: 7"), "even head_size"),
         (("heads: 2", "vocab_size: 10"), "smaller than the tokenizer's"),
-        (("width: 32", "width: 3200000"), "shrink the model"),
+        (("width: 32, layers: 1, heads: 2", "width: 320000"), "shrink the model"),
         (("steps: 6", "micro_batch_size: 3"), "train.batch_size (8) must be a multiple"),
         (("dtype: float32", "mesh: {fsdp: 2}"), "needs 2 devices, but there are 1"),
         (("dtype: float32", "attention: cudnn"), "needs an NVIDIA GPU"),
