@@ -14,6 +14,7 @@ import json
 import logging
 import math
 import os
+import re
 import socket
 import sys
 import threading
@@ -233,7 +234,10 @@ def _exit(status: int) -> None:
 
 def _after_uncaught(kind: type[BaseException], error: BaseException, trace: Any) -> None:
     with contextlib.suppress(OSError):
-        traceback.print_exception(error)
+        if re.search("Gloo .*by peer", str(error)):  # the cause is in the other's log
+            print("error: the connection to another process was lost", file=sys.stderr)
+        else:
+            traceback.print_exception(error)
     abandon(CRASHED, f"{kind.__name__}: {error}")
 
 
