@@ -42,7 +42,8 @@ def quantize(
         files_at(text, text_field)  # a wrong name is found before the work
 
     def measured(source: str | os.PathLike[str]) -> float:
-        model = load(source)
+        # Rounding a training checkpoint to bfloat16 would undo a part of a light fine-tuning.
+        model = load(source, "float32" if exact else "auto")
         size = min(length, model.config.max_length or length)
         with tempfile.TemporaryDirectory() as scratch:
             sample = Path(scratch, "help.txt")
@@ -61,6 +62,7 @@ def quantize(
         write_weights(folder, model.config, model.tokenizer, tensors, quantization=to)
     log.info("saved %s", destination)
     sizes = [sum(x.nbytes for x in each.values()) for each in (opened.tensors(), tensors)]
+    exact = opened.tensors()["embedding"].dtype == np.float32
     predicts = model.config.type == "decoder" and model.config.head != "score"
     scored = predicts and bool(text or model.tokenizer.content)
     del model, tensors

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _CPU_TOKENS = 512  # a CPU is fastest when a micro-batch's activations stay in its cache
 _CPU_EXPERT_ROWS = 256  # but an expert needs so many to repay reading its weights
+_CPU_MEMORY_SHARE = 0.6  # XLA:CPU keeps activations in float32, and takes up to 1.6 estimates
 
 
 class Plan(NamedTuple):
@@ -129,6 +130,8 @@ def suited(wishes: Wishes, model: ModelConfig) -> Wishes:
 
 def _best(work: Work, device: Accelerator, wishes: Wishes) -> Option:
     """One CPU's lanes are data replicas that share its memory. As many are used as fit."""
+    if hardware.on_cpu():
+        device = device._replace(memory=_CPU_MEMORY_SHARE * device.memory)
     best = rank(work, device, len(hardware.devices()), wishes)[0]
     micro_batches = work.batch_size // (wishes.micro_batch_size or 1)
     for lanes in divisors(micro_batches, len(hardware.cpu_lanes()))[1:]:

@@ -131,3 +131,13 @@ def test_only_the_outer_axes_cross_between_nodes(monkeypatch):
 )
 def test_xlas_spellings_of_groups(text):
     assert sorted(_groups(text).tolist()) == [[0, 4], [1, 5], [2, 6], [3, 7]]
+
+
+def test_long_rows_on_a_cpu_are_rematerialised(run_file, monkeypatch):
+    """Without it, this step takes 22 GB, though the estimate for an accelerator is 14."""
+    monkeypatch.setattr(hardware, "memory_bytes", lambda: 24 * 10**9)
+    shape = "model={width: 576, layers: 30, kv_heads: 3, vocab_size: 49152}"
+    config = llm.load_config(
+        run_file, [shape, "train={batch_size: 1, seq_len: 16384}", "dtype=bfloat16"]
+    )
+    assert execution.plan(config, config.model).strategy.remat == "matmuls"
