@@ -112,8 +112,9 @@ def test_a_saved_model_equals_one_quantized_at_load_time(tmp_path, capsys):
     )
     opened, fresh = llm.load(saved), llm.load(folder, quantize="int4")
     jax.tree.map(np.testing.assert_array_equal, opened.params, fresh.params)
-    assert found["perplexity"]["after"] == llm.perplexity(fresh, text, 32)["perplexity"]
-    assert found["perplexity"]["before"] == llm.perplexity(llm.load(folder), text, 32)["perplexity"]
+    for when, kind in {"before": None, "after": "int4"}.items():
+        exact = llm.load(folder, "float32", quantize=kind)
+        assert found["perplexity"][when] == llm.perplexity(exact, text, 32)["perplexity"]
     assert found["bytes"]["after"] < found["bytes"]["before"] / 2
     assert opened.in_force["quantization"] == "int4"
     for command in (
