@@ -111,6 +111,12 @@ def _capacity(length: int) -> int:
     return bucket(length, 512)
 
 
+def far_shorter(lengths: Sequence[int]) -> list[int]:
+    """The rows that should get slots of their own: a slot costs what its longest neighbour does."""
+    longest = _capacity(max(lengths, default=0))
+    return [n for n, length in enumerate(lengths) if 4 * _capacity(length) <= longest]
+
+
 class Scheduler:
     def __init__(
         self,
@@ -121,7 +127,7 @@ class Scheduler:
         guesses: int = 0,
         progress: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._slots, self._prompts, self._limit, self._rules = slots, prompts, limit, rules
+        self.slots, self._prompts, self._limit, self._rules = slots, prompts, limit, rules
         self._guesses, self._progress = guesses, progress
         self._target, self._draft = slots.readers[0], next(iter(slots.readers[1:]), None)
         self._config = self._target.program.model.config
@@ -162,7 +168,7 @@ class Scheduler:
                 self._pacer.pause = 0
         if self._guesses and self._pacer.pause <= 0:
             tally = self._decode(self._guesses, self._pacer.steps, running)
-            self._pacer.record(self._slots.count, (self._rows.lengths - before).sum() / tally.turns)
+            self._pacer.record(self.slots.count, (self._rows.lengths - before).sum() / tally.turns)
         else:
             self._decode(0, min(steps, self._pacer.pause or steps), running)
             self._pacer.pause = max(0, self._pacer.pause - int((self._rows.lengths - before).max()))
@@ -181,7 +187,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         rows, runs = self._rows, shards(ACTIVATION_RULES["B"])
-        dealt = np.arange(self._slots.count).reshape(runs, -1).T.ravel().tolist()
+        dealt = np.arange(self.slots.count).reshape(runs, -1).T.ravel().tolist()
         # Devices get equally many, and prompts that are alike stay on one.
         for slot in sorted(
             [slot for slot in dealt if slot not in self._owners][: len(self._queue)]
@@ -190,11 +196,11 @@ class Scheduler:
             ids, *seeds = self._prompts[self._owners[slot]]
             source = ids if self._config.encoder_layers else None
             ids = ids if source is None else [self._config.start_id]
-            if (end := len(ids) + self._limit) > self._slots.capacity:
-                raise UserError(f"{end} tokens overflow a cache of {self._slots.capacity}")
+            if (end := len(ids) + self._limit) > self.slots.capacity:
+                raise UserError(f"{end} tokens overflow a cache of {self.slots.capacity}")
             rows.history[slot, : len(ids)], rows.seeds[slot] = ids, seeds
             rows.starts[slot], rows.lengths[slot], rows.ends[slot] = len(ids), len(ids), end
-            for reader in self._slots.readers:
+            for reader in self.slots.readers:
                 reader.assign(slot, end, source)
 
     def _decode(self, guesses: int, steps: int, running: np.ndarray) -> Tally:

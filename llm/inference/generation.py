@@ -15,7 +15,7 @@ from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.generate.decode import Rules
 from llm.generate.sampling import Sampling
-from llm.generate.scheduler import Prompt, Provision, Scheduler, Slots, Usage
+from llm.generate.scheduler import Prompt, Provision, Scheduler, Slots, Usage, far_shorter
 from llm.generate.text import Transcript
 from llm.model.transformer import Program
 
@@ -130,28 +130,41 @@ class Job:
         ]
         self._scores: list[list[float]] = [[] for _ in prompts]
         guesses = request.draft_tokens or (3 if len(programs) > 1 else 7)
-        with jax.set_mesh(model.mesh):
-            self.slots = slots or Slots(programs, queue, limit, provision)
-            if continued:
-                self.slots.make_room(longest + limit)
-            rules = Rules(request.sampler, allowed, stops)
-            self._scheduler = Scheduler(
-                self.slots, queue, limit, rules, guesses if request.draft else 0, progress
-            )
+        rules, guesses = Rules(request.sampler, allowed, stops), guesses if request.draft else 0
+
+        def schedule(members: Sequence[int]) -> Scheduler:
+            own = [queue[n] for n in members]
+            with jax.set_mesh(model.mesh):
+                places = slots or Slots(programs, own, limit, provision)
+                if continued:
+                    places.make_room(max((len(each.ids) for each in own), default=0) + limit)
+                return Scheduler(places, own, limit, rules, guesses, progress)
+
+        sizes = [len(ids) + limit for ids in prompts]
+        self._short = [] if slots or provision else far_shorter(sizes)
+        self._members = sorted(set(range(len(prompts))) - set(self._short))
+        self._schedule, self._scheduler = schedule, schedule(self._members)
+
+    @property
+    def slots(self) -> Slots:
+        return self._scheduler.slots
 
     @property
     def finished(self) -> bool:
-        return self._scheduler.finished
+        return self._scheduler.finished and not self._short
 
     def advance(self, steps: int) -> list[str]:
         """The texts that have become certain."""
+        if self._scheduler.finished and self._short:
+            usage, self._scheduler = self._scheduler.usage, self._schedule(self._short)
+            self._scheduler.usage, self._members, self._short = usage, self._short, []
         with jax.set_mesh(self._model.mesh):
             pieces = self._scheduler.advance(steps)
         texts = []
         for piece in pieces:
-            transcript = self._texts[piece.prompt]
+            transcript = self._texts[number := self._members[piece.prompt]]
             texts.append(transcript.add(piece.ids, piece.last))
-            self._scores[piece.prompt] += piece.log_probabilities
+            self._scores[number] += piece.log_probabilities
             if transcript.stopped:
                 self._scheduler.cancel(piece.prompt)
         return texts

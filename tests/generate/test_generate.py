@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
+import llm
 from llm.errors import UserError
 from llm.generate import decode
 from llm.generate.sampling import Sampling
 from llm.generate.scheduler import Prompt, Scheduler, Slots
 from llm.inference.model import Model
 from tests import reference
-from tests.support import number_tokenizer, tiny_model
+from tests.support import number_tokenizer, reference_folder, tiny_model
 
 PROMPTS = [[5, 6], [9, 8, 7, 6, 5, 4, 3, 11, 12]]
 
@@ -210,3 +211,15 @@ def test_top_k_and_top_p_keep_the_smallest_set_that_suffices(seed, top_k, top_p)
 def test_bad_requests_name_their_cause(model, prompts, options, cause):
     with pytest.raises(UserError, match=cause):
         model.generate(prompts, **options)
+
+
+def test_short_prompts_beside_a_long_one_get_their_own_slots(tmp_path):
+    model = llm.load(reference_folder("llama", tmp_path), "float32")
+    prompts, seeds = [[5, 6], [7, 8, 9] * 600, [10]], (1, 2, 3)
+    job = model.start(prompts, {"max_new_tokens": 5, "seed": seeds})
+    capacities = [job.slots.capacity]
+    together = job.finish()
+    assert [*capacities, job.slots.capacity] == [2048, 512]
+    assert together.usage.prefill_tokens == 1 + 1799
+    for result, ids, seed in zip(together, prompts, seeds, strict=True):
+        assert result == model.generate([ids], max_new_tokens=5, seed=(seed,))[0]
