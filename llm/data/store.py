@@ -38,6 +38,9 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SHARD_TOKENS = 1 << 30
+_KEY_LENGTH = 24
+STORE_NAME = "[0-9a-f]" * _KEY_LENGTH
+"""As a glob. Its lock adds `.lock`."""
 
 
 class TokenStore:
@@ -143,7 +146,7 @@ def _build(folder: Path, files: Sequence[File], tokenizer: Tokenizer, inputs: st
 
 def cache_key(files: Sequence[File], *details: Any) -> str:
     named = [(str(file.path.absolute()), dict(file.options), file.columns) for file in files]
-    return hashlib.sha256(json.dumps([named, details]).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps([named, details]).encode()).hexdigest()[:_KEY_LENGTH]
 
 
 def stamps(files: Sequence[File]) -> list[Any]:

@@ -14,7 +14,7 @@ from llm.data import chat, templates
 from llm.data.dialogues import Dialogue, read_dialogues
 from llm.data.readers import File
 from llm.data.selection import Selection
-from llm.data.store import TokenStore, open_store
+from llm.data.store import STORE_NAME, TokenStore, open_store
 from llm.data.tokenizer import Tokenizer
 from llm.errors import UserError
 from llm.files import cache_folder, location
@@ -126,7 +126,9 @@ def _store_root(config: RunConfig) -> Path:
 def _trainable(config: RunConfig, files: list[File], held_out: list[File]) -> list[File]:
     """A folder or a glob may also take in the validation files, and the run's own outputs."""
     outputs = {location(config.run_dir).resolve() / name for name in run_folder.OUTPUTS}
-    outputs |= {location(config.data.cache_dir).resolve()} if config.data.cache_dir else set()
+    if config.data.cache_dir and (cache := location(config.data.cache_dir).resolve()).exists():
+        # Only the stores, since that folder may hold the data too.
+        outputs.update(cache.glob(f"{STORE_NAME}/"), cache.glob(f"{STORE_NAME}.lock"))
     paths = {file: file.path.resolve() for file in files}
     files = [file for file, path in paths.items() if outputs.isdisjoint([path, *path.parents])]
     if not files:

@@ -95,16 +95,16 @@ def _earlier(root: Path, run_file: Any, overrides: list[str]) -> RunConfig | Non
 
 def _enter(table: Path, row: dict[str, Any]) -> None:
     """Beside the rows of earlier sweeps, and any columns that the user has added."""
-    rows = []
+    rows = {}
     for place, known in whole_records(table) if table.exists() else ():
         names = {field_name(list(known), column, place): column for column in _COLUMNS}
-        rows.append({names.get(name, name): value for name, value in known.items()})
-    same = row["shape"], row["tokens"]
-    if all((each["shape"], number(str(table), "tokens", each["tokens"])) != same for each in rows):
-        writer = csv.DictWriter(text := io.StringIO(), [*rows, row][0], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows([*rows, row])
-        write_atomically(table, text.getvalue().encode())
+        each = {names.get(name, name): value for name, value in known.items()}
+        rows[each["shape"], number(place, "tokens", each["tokens"])] = each
+    rows.setdefault((row["shape"], row["tokens"]), {}).update(row)
+    writer = csv.DictWriter(text := io.StringIO(), next(iter(rows.values())), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows.values())
+    write_atomically(table, text.getvalue().encode())
 
 
 def _config(run_file: Any, overrides: list[str], root: Path, shape: str, steps: int) -> RunConfig:

@@ -48,10 +48,11 @@ def test_a_name_that_looks_like_a_number_stays_itself(run_file, name):
     assert (config.run_dir, config.train.steps, config.seed) == (name, 500, 1000)
 
 
-def test_a_cache_inside_the_training_folder_is_not_trained_on(run_file, tmp_path):
+@pytest.mark.parametrize("cache", ["cache", ".", ".."])
+def test_a_cache_beside_the_training_files_is_not_trained_on(run_file, tmp_path, cache):
     (data := tmp_path / "data").mkdir()
     (tmp_path / "train.jsonl").rename(data / "train.jsonl")
-    places = f"data.train={data}", f"data.cache_dir={data}/cache"
+    places = f"data.train={data}", f"data.cache_dir={data}/{cache}"
     train(run_file, *places)
     assert len(train(run_file, *places, "train.steps=7")) == 7
 

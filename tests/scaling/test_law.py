@@ -110,7 +110,10 @@ def test_a_count_that_may_be_a_fraction_is_refused(tmp_path):
 def test_a_table_that_a_spreadsheet_saved_keeps_its_rows(tmp_path):
     path = tmp_path / "runs.csv"
     path.write_text("Parameters;Tokens;Loss;Shape;note\n1200;1,000,000;2,5;64x2;mine\n")
-    for tokens in (1_000_000, 2_000_000):
+    for tokens in (2_000_000, 2_000_000):
         grid._enter(path, {"parameters": 1200, "tokens": tokens, "loss": 2.25, "shape": "64x2"})
     rows = [values for _, values in records(path, ["loss", "note"])]
     assert rows == [["2,5", "mine"], ["2.25", ""]]
+    grid._enter(path, {"parameters": 1200, "tokens": 1_000_000, "loss": 2.4, "shape": "64x2"})
+    rows = [values for _, values in records(path, ["loss", "note"])]
+    assert rows == [["2.4", "mine"], ["2.25", ""]]  # a run that was redone replaces its row
