@@ -60,18 +60,20 @@ def _tasks(
                 for offset in range(0, array.size, CHUNK_LENGTH):
                     yield functools.partial(_array_chunk, file, array, offset, tokenizer)
         else:
-            for group in _groups(itertools.chain.from_iterable(map(pieces, alike))):
+            texts = itertools.chain.from_iterable(map(pieces, alike))
+            # A tiny document costs more than its characters.
+            for group in in_groups(texts, lambda piece: len(piece.text) + 16, CHUNK_LENGTH):
                 yield functools.partial(_encode, group, tokenizer, ending)
 
 
-def _groups(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
-    group, length = [], 0
-    for piece in stream:
-        group.append(piece)
-        length += len(piece.text) + 16  # a tiny document costs more than its characters
-        if length >= CHUNK_LENGTH:
+def in_groups[T](items: Iterable[T], size_of: Callable[[T], int], least: int) -> Iterator[list[T]]:
+    """Each group but the last has just reached the size `least`."""
+    group, size = [], 0
+    for item in items:
+        group.append(item)
+        if (size := size + size_of(item)) >= least:
             yield group
-            group, length = [], 0
+            group, size = [], 0
     if group:
         yield group
 

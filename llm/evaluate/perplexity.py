@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import pydantic
 from llm import hardware
 from llm.config import Config, Count
 from llm.data.config import files_at
+from llm.data.encoding import in_groups
 from llm.errors import UserError
 from llm.evaluate import intervals
 from llm.evaluate.scoring import Scores, score
@@ -51,24 +52,13 @@ def perplexity(
     model.config.check_length(length)
     found = files_at(files, text_field)
     cut = itertools.islice(windows(found, model.tokenizer, length, stride), request.max_windows)
-    if not (first := next(groups := _groups(cut), None)):
+    groups = in_groups(cut, lambda window: len(window.ids), _GROUP_TOKENS)  # for flat memory
+    if not (first := next(groups, None)):
         raise UserError(
             f"{found[0].path}: no document has two tokens, so there is nothing to score"
         )
     scored = ((group, score(model, group)) for group in itertools.chain([first], groups))
     return summarise(model, scored) | {"length": length, "stride": stride} | model.in_force
-
-
-def _groups(cut: Iterator[Window]) -> Iterator[list[Window]]:
-    """So that memory does not grow with the text."""
-    group, size = [], 0
-    for window in cut:
-        group.append(window)
-        if (size := size + len(window.ids)) >= _GROUP_TOKENS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def summarise(model: Model, scored: Iterable[tuple[Sequence[Window], Scores]]) -> dict[str, Any]:
