@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pydantic
@@ -47,7 +48,9 @@ class Spectrum(NamedTuple):
     def rotation(self, positions: Int[Array, "B T"], lengths: Array) -> Rotation:
         """Always in float32: bfloat16 cannot tell position 257 from 256."""
         angles = positions[..., None].astype(jnp.float32) * self.frequencies(lengths)
-        return Rotation(*(self.magnitude * wave(angles[:, :, None]) for wave in (jnp.cos, jnp.sin)))
+        waves = (self.magnitude * wave(angles[:, :, None]) for wave in (jnp.cos, jnp.sin))
+        # Or XLA would compute them again for each head of each layer.
+        return jax.lax.optimization_barrier(Rotation(*waves))
 
 
 class _Scaling(Config):
