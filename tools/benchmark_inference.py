@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmark_train import KEEP_MEMORY, WORKERS, Worker
+from peers.precision import DTYPE
 
 from llm.checkpoint.sources import architecture
 from llm.data.tokenizer import load_tokenizer
@@ -61,7 +62,12 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
         label = f"llama.cpp {kind}" + ", no flash attention" * (not flash)
         return {label: ("llama_cpp", {"model": model, "type": kind, "flash": flash})}
 
-    plain = {"ropewalk": ours(), "transformers": ("transformers", {"model": model})}
+    def transformers(dtype: str) -> dict[str, tuple]:
+        return {f"transformers {dtype}": ("transformers", {"model": model, "dtype": dtype})}
+
+    plain = {"ropewalk": ours()} | transformers(DTYPE)
+    if group in ("decode", "experts"):  # even emulated, fewer bytes may be faster here
+        plain |= transformers("bfloat16")
     small = {f"ropewalk {kind}": ours(load={"quantize": kind}) for kind in ("int8", "int4")}
     peers = llama("BF16") | llama("BF16", False) | llama("Q8_0") | llama("Q4_0")
     if group == "decode":
@@ -90,6 +96,7 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
     elif group == "experts":
         request = {"work": "decode", "prompts": cut(1, 16), "tokens": 24}
         yield Race("decode, experts", request, plain | {"ropewalk int8": small["ropewalk int8"]})
+        yield Race("decode, experts, 8 rows", request | {"prompts": cut(8, 16)}, plain)
     elif group == "speculation":
         passage = " ".join(tokenizer.decode(ids[2000:2200]).split())
         # So small a model copies exactly only a paragraph that it has seen twice.

@@ -73,7 +73,8 @@ class Slots:
         self._programs, config = programs, programs[0].model.config
         longest = max((len(prompt.ids) for prompt in prompts), default=0)
         source_length = bucket(longest, 16) if config.encoder_layers else 0
-        needed = Provision(len(prompts), _capacity((1 if source_length else longest) + limit))
+        room = bucket(1 + limit, 64) if source_length else _capacity(longest + limit)
+        needed = Provision(len(prompts), room)
         count, self.capacity, self._reserved = provision or needed
         self.count = self._count(count, self.capacity + source_length)
         self.readers = [Reader(p, self.count, self.capacity, source_length) for p in programs]

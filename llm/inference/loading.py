@@ -16,6 +16,7 @@ from llm.checkpoint.tensors import Source, module_of
 from llm.cluster import hosts
 from llm.config import Config
 from llm.errors import UserError
+from llm.inference.arrangement import read_arranged
 from llm.inference.model import Model
 from llm.model.config import DType, Execution, ModelConfig
 from llm.model.quantization import Kind, kind_of, quantized, quantized_layout
@@ -59,6 +60,8 @@ def load(
     layout = quantized_layout(layout_of(config), kind)
     shape = _default_mesh(config, layout, dtype) if mesh is None else MeshConfig.parse(mesh, "mesh")
     grid = build_mesh(shape, hardware.devices()) if shape else None
+    if hardware.on_cpu() and dtype == "float32" and not (grid or kind):
+        return Model(model, read_arranged(checkpoint, layout), tokenizer)
     with jax.set_mesh(grid):
         return Model(model, read_params(checkpoint, layout, dtype, grid), tokenizer, grid)
 

@@ -15,6 +15,7 @@ from llm.data import chat
 from llm.data.tokenizer import Tokenizer, utf8
 from llm.data.turns import Speller
 from llm.errors import UserError
+from llm.inference.arrangement import as_declared
 from llm.inference.conversation import Conversation
 from llm.inference.generation import Generations, Job, Request
 from llm.inference.reading import Wanted, each_text, read
@@ -22,7 +23,7 @@ from llm.model.config import ModelConfig
 from llm.model.inside import Inside, induction_scores, look_inside
 from llm.model.quantization import kind_of
 from llm.model.rescaling import Wish, rescaled
-from llm.model.transformer import Program, Transformer
+from llm.model.transformer import Program, Transformer, layout_of
 from llm.model.weights import Params
 from llm.sharding import gathered
 from llm.tokens import Tokens, bucket, truncated
@@ -33,7 +34,8 @@ type Prompt = str | Sequence[int] | chat.Messages
 @dataclasses.dataclass(frozen=True)
 class Model:
     transformer: Transformer
-    params: Params = dataclasses.field(repr=False)
+    weights: Params = dataclasses.field(repr=False)
+    """The parameters as they lie in memory."""
     tokenizer: Tokenizer
     mesh: Mesh | None = None
     """None on one device. With several processes, all make the same calls and get all results."""
@@ -44,6 +46,11 @@ class Model:
         return self.transformer.config
 
     @property
+    def params(self) -> Params:
+        """The parameters, named and shaped as in a checkpoint."""
+        return as_declared(self.weights, layout_of(self.config))
+
+    @property
     def in_force(self) -> dict[str, Any]:
         """What every result states."""
         position = self.config.position
@@ -51,13 +58,13 @@ class Model:
             "trained_length": self.config.max_length,
             "rope": position.model_dump(mode="json") if position.type == "rope" else None,
             "dtype": self.transformer.execution.dtype,
-            "quantization": kind_of(self.params),
+            "quantization": kind_of(self.weights),
             "cache_quantization": self.transformer.execution.cache,
         }
 
     @functools.cached_property
     def program(self) -> Program:
-        return Program.of(self.transformer, self.params)
+        return Program.of(self.transformer, self.weights)
 
     def rescaled(
         self, rope: Wish | None, factor: float | None = None, original_length: int | None = None
@@ -177,11 +184,11 @@ class Model:
     @functools.cached_property
     def _on_one_device(self) -> Params:
         if not self.mesh:
-            return self.params
-        if sum(x.nbytes for x in jax.tree.leaves(self.params)) > hardware.memory_bytes() / 2:
+            return self.weights
+        if sum(x.nbytes for x in jax.tree.leaves(self.weights)) > hardware.memory_bytes() / 2:
             raise UserError("looking inside takes one device, which has no room; use bfloat16")
         with jax.set_mesh(self.mesh):
-            return jax.tree.map(lambda x: gathered(x).addressable_data(0), self.params)
+            return jax.tree.map(lambda x: gathered(x).addressable_data(0), self.weights)
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
         """Continue texts, lists of ids or lists of messages, and give a result for each."""

@@ -14,6 +14,9 @@ from llm.ops.matmul import PRODUCT, matmul, terms
 from llm.ops.quantized import Quantized
 from llm.sharding import added, axes_of, gathered, on_each_shard, place
 
+TRANSPOSED = "transposed_kernel"
+"""Stands in for a `Linear`'s kernel, with the inputs last."""
+
 
 def residual_std(config: ModelConfig) -> float:
     """For outputs to the residual stream, whose initial variance then does not grow with depth."""
@@ -52,8 +55,12 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        y = matmul(self.equation, x, self.kernel())
         inputs, _, features = (term.removeprefix("BT") for term in terms(self.equation))
+        if self.has_variable("params", TRANSPOSED):
+            equation = f"BT{inputs},{features}{inputs}->BT{features}"
+            y = matmul(equation, x, self.get_variable("params", TRANSPOSED))
+        else:
+            y = matmul(self.equation, x, self.kernel())
         if self.has_variable("params", "lora_a"):
             a, b = (self.variables["params"][name] for name in ("lora_a", "lora_b"))
             narrow = matmul(f"BT{inputs},{inputs}R->BTR", x, a)

@@ -69,8 +69,17 @@ def project(
     elif isinstance(weight, Quantized):
         product = dot("TD,DF->TF", rows, weight.matrix(x.dtype))
     else:
-        product = dot("TD,DF->TF" if inputs_first else "TD,FD->TF", rows, weight)
+        product = rows_times(rows, weight, inputs_first)
     return product.reshape(shape).astype(dtype)
+
+
+def rows_times(
+    rows: Array, matrix: Array, inputs_first: bool, dtype: DTypeLike = jnp.float32
+) -> Array:
+    """XLA:CPU repacks the right operand, so in float32 a few rows take that place."""
+    if inputs_first or rows.dtype != jnp.float32 or len(rows) > 128 or not hardware.on_cpu():
+        return dot("TD,DF->TF" if inputs_first else "TD,FD->TF", rows, matrix, dtype=dtype)
+    return jax.lax.optimization_barrier(dot("FD,TD->FT", matrix, rows, dtype=dtype)).T
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

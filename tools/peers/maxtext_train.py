@@ -23,13 +23,14 @@ import jax
 from flax import linen, nnx
 from maxtext.trainers.pre_train import train
 from maxtext.utils import max_utils, sharding, train_utils
+from precision import DTYPE
 
 SETTINGS = """
     hardware=cpu skip_jax_distributed_system=true dataset_type=synthetic enable_checkpointing=false
     enable_goodput_recording=false monitor_goodput=false enable_tensorboard=false log_config=false
     attention=dot_product megablox=false decoder_block=llama2 logits_via_embedding=true
     opt_type=adamw gradient_clipping_threshold=1.0 enable_dropout=false packing=false
-    scan_layers=false remat_policy=none dtype=bfloat16
+    scan_layers=false remat_policy=none
 """
 KEYS = {
     "width": "base_emb_dim",
@@ -54,7 +55,7 @@ def main(workload: dict[str, Any], scratch: str) -> None:
         settings |= {"base_moe_mlp_dim": workload["ffn_width"]}
     # An empty compilation cache keeps compile_seconds comparable between runs.
     settings |= {"run_name": "peer", "base_output_directory": scratch, "jax_cache_dir": scratch}
-    settings |= workload.get("options", {})
+    settings |= {"dtype": DTYPE} | workload.get("options", {})
     config, recorder = train.initialize(["", *(f"{k}={v}" for k, v in settings.items())])
     setup = train_utils.setup_train_loop(config, recorder)
     _, _, layout, _, mesh, _, _, loader, _, _, state = setup

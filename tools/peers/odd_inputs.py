@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from precision import DTYPE
 from serving import SETTINGS, serve
 
 SORTED_BATCH = 32  # the peer sorts its texts by length, as sentence-transformers does
@@ -33,7 +34,7 @@ def theirs(name: str, tokens: int) -> Callable[[list[str]], object]:
     import transformers as hf
 
     kind = hf.AutoModelForSeq2SeqLM if "t5" in name else hf.AutoModelForCausalLM
-    model = (kind if tokens else hf.AutoModel).from_pretrained(name, dtype=torch.bfloat16)
+    model = (kind if tokens else hf.AutoModel).from_pretrained(name, dtype=DTYPE)
     side = "left" if tokens and "t5" not in name else "right"
     tokenizer = hf.AutoTokenizer.from_pretrained(name, padding_side=side)
 

@@ -13,7 +13,7 @@ model = llm.load(SETTINGS.pop("model"), **SETTINGS.pop("load", {}))
 if SETTINGS.get("draft", "ngram") != "ngram":
     SETTINGS["draft"] = draft = llm.load(SETTINGS["draft"])
     if SETTINGS.pop("scrambled", False):
-        draft.params["decoder"]["final_norm"]["scale"] *= -1
+        draft.weights["decoder"]["final_norm"]["scale"] *= -1
 
 
 def decode(prompts: list[list[int]], tokens: int) -> dict:

@@ -7,7 +7,9 @@ import transformers
 from serving import SETTINGS, serve
 
 torch.set_grad_enabled(False)
-model = transformers.AutoModelForCausalLM.from_pretrained(SETTINGS["model"], dtype=torch.bfloat16)
+model = transformers.AutoModelForCausalLM.from_pretrained(
+    SETTINGS["model"], dtype=SETTINGS["dtype"]
+)
 
 
 def extend(ids: torch.Tensor, cache: transformers.Cache | None, tokens: int) -> tuple:

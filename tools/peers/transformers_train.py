@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from precision import BFLOAT16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -68,7 +69,7 @@ class Trainer:
 
 def loss(model: Any, rows: torch.Tensor) -> torch.Tensor:
     ids, targets = (x.contiguous().to(DEVICE) for x in (rows[:, :-1], rows[:, 1:]))
-    with torch.autocast(DEVICE, dtype=torch.bfloat16):
+    with torch.autocast(DEVICE, dtype=torch.bfloat16, enabled=BFLOAT16):
         return model(input_ids=ids, labels=targets, shift_labels=targets).loss
 
 

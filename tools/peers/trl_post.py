@@ -8,6 +8,7 @@ import datasets
 import torch
 import transformers
 import trl
+from precision import BFLOAT16
 from serving import SETTINGS, Turns
 
 stage, options = SETTINGS["stage"], SETTINGS["options"]
@@ -66,7 +67,7 @@ if stage == "grpo":
 config = Config(
     output_dir=SETTINGS["folder"],
     use_cpu=True,
-    bf16=True,
+    bf16=BFLOAT16,
     model_init_kwargs={"dtype": "float32"},
     gradient_checkpointing=False,
     learning_rate=1e-8,

@@ -42,7 +42,8 @@ class _Queries(NamedTuple):
 
 def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, block: int = 0) -> Array:
     if not block and hardware.on_cpu():
-        if q.shape[1] * q.shape[2] <= 160 and mask.offsets is not None and k.dtype == q.dtype:
+        cached = mask.offsets is not None or q.shape[1] == 1  # the latter, of an encoder's output
+        if q.shape[1] * q.shape[2] <= 160 and cached and k.dtype == q.dtype:
             return _attend_with_joined_heads(q, k, v, mask, scoring)
         if jax.sharding.get_abstract_mesh().empty:  # all cores share each product
             block = 512 if q.shape[1] >= 512 and k.shape[1] > 1024 else 256
@@ -52,10 +53,12 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, block: in
 
 def _attend_with_joined_heads(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring) -> Array:
     """All KV heads as one long head. For a few queries, the zeros cost less than a transpose."""
-    heads, (rows, _, kv_heads, _) = jnp.arange(q.shape[2]), k.shape
+    heads, (rows, keys, kv_heads, _) = jnp.arange(q.shape[2]), k.shape
     owners = heads // (len(heads) // kv_heads)
     spread = jnp.where((owners[:, None] == jnp.arange(kv_heads))[..., None], q[:, :, :, None], 0)
-    output = attend(jax.lax.collapse(spread, 3), k, v, mask, scoring, 64 if rows > 4 else 128)
+    # Keys that are not whole blocks would be padded, and so copied, at every step.
+    block = keys if keys < 256 else 64 if rows > 4 or keys % 128 else 128
+    output = attend(jax.lax.collapse(spread, 3), k, v, mask, scoring, block)
     return output.reshape(spread.shape)[:, :, heads, owners]
 
 

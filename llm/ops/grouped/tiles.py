@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from llm import hardware
-from llm.ops.matmul import dot
+from llm.ops.matmul import dot, rows_times
 from llm.ops.quantized import Quantized
 
 ALIGNMENT = 1
@@ -18,8 +18,7 @@ ALIGNMENT = 1
 
 @functools.partial(jax.jit, static_argnames="transposed")  # traced once for all layers
 def product(x: Array, weights: Array | Quantized, sizes: Array, transposed: bool) -> Array:
-    inputs_last = transposed and not isinstance(weights, Quantized)
-    equation, ends = "RD,FD->RF" if inputs_last else "RF,FD->RD", sizes.cumsum()
+    inputs_first, ends = not transposed or isinstance(weights, Quantized), sizes.cumsum()
     small, *_, large = _tiles(len(x), len(sizes))
     used = jnp.flatnonzero(sizes, size=len(sizes))
 
@@ -30,7 +29,7 @@ def product(x: Array, weights: Array | Quantized, sizes: Array, transposed: bool
         def write(tile: int, first: Array, n: Array, y: Array) -> Array:
             start, inside = _window(len(x), tile, first + n * tile, end)
             rows, old = (jax.lax.dynamic_slice_in_dim(z, start, tile) for z in (x, y))
-            new = jnp.where(inside, dot(equation, rows, matrix, dtype=x.dtype), old)
+            new = jnp.where(inside, rows_times(rows, matrix, inputs_first, x.dtype), old)
             return jax.lax.dynamic_update_slice_in_dim(y, new, start, 0)
 
         whole = (size + small - 1) // large if large > small else 0
