@@ -88,8 +88,10 @@ def _one_by_one(rows: Array, numbers: Array, weights: Weights, activate: Callabl
         output = matvec.product(activate(**inner), weights["down"], True, number)
         return jnp.where(number < len(weights["down"]), output, 0).astype(row.dtype)
 
+    order = jnp.argsort(numbers)  # an expert's next row finds it in the processor's cache
+    pairs = rows[order], numbers[order]
     # Two at a time, since XLA does not split so small a product over threads.
-    return jax.lax.scan(lambda _, x: (None, through(x)), None, (rows, numbers), unroll=2)[1]
+    return jax.lax.scan(lambda _, x: (None, through(x)), None, pairs, unroll=2)[1][order.argsort()]
 
 
 def _seats(numbers: Array, count: int, alignment: int) -> tuple[Array, Array, Array]:

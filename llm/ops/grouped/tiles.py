@@ -73,7 +73,8 @@ def outer(left: Array, right: Array, sizes: Array) -> Array:
 
 def _tiles(rows: int, groups: int) -> list[int]:
     """One to four times a quarter of the mean group."""
-    small = min(max(32, rows // groups // 64 * 16), 128 if hardware.on_cpu() else 512)
+    least = 8 if hardware.on_cpu() and rows <= 8 * groups else 32  # as in decoding a batch
+    small = min(max(least, rows // groups // 64 * 16), 128 if hardware.on_cpu() else 512)
     return [min(rows, small * n) for n in range(1, 5)]
 
 
