@@ -46,7 +46,9 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, scoring: Scoring, block: in
         if q.shape[1] * q.shape[2] <= 160 and cached and k.dtype == q.dtype:
             return _attend_with_joined_heads(q, k, v, mask, scoring)
         if jax.sharding.get_abstract_mesh().empty:  # all cores share each product
-            block = 512 if q.shape[1] >= 512 and k.shape[1] > 1024 else 256
+            long = q.shape[1] >= 512 and k.shape[1] > 1024
+            # Float32's products are slower, so the hidden corners of a block cost it more.
+            block = (1024 if long else 512) // q.dtype.itemsize
     block = block or block_size()
     return _attend(block, *_padded(block, mask, q, k, v), scoring)[:, : q.shape[1]]
 
