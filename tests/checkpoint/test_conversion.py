@@ -11,13 +11,17 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import llm
+from llm.checkpoint import digests
 from llm.checkpoint.hf import exporting, mapping
 from llm.checkpoint.hf.families import FAMILIES
 from llm.checkpoint.hf.importing import read_config
 from llm.checkpoint.hf.tokenizer import _rebuilt
 from llm.checkpoint.sources import open_source
 from llm.data.store import TokenStore
+from llm.inference.model import Model
 from llm.model.config import ModelConfig
+from llm.model.transformer import layout_of
+from llm.model.weights import abstract, flatten
 from tests.data.test_tokenizer import CODE, KOREAN, ours, with_dummy_prefix
 from tests.support import (
     REFERENCES,
@@ -290,3 +294,19 @@ def test_a_released_run_with_adapters_still_opens_and_resumes(tmp_path, monkeypa
     logits = llm.load("run", dtype="float32").logits([[5, 6, 7]])[0, -1, :4]
     assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-5)
     assert column(train("run.yaml")) == pytest.approx(expected["last_losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "gpt2"])
+def test_weights_arranged_for_a_cpu_give_the_results_of_the_declared_ones(case, tmp_path):
+    narrow = llm.convert(reference_folder(case, tmp_path), tmp_path / "narrow", "hf", "bfloat16")
+    model = llm.load(narrow, "float32")
+    stored = open_source(narrow).params(abstract(layout_of(model.config), "float32", None))
+    jax.tree.map(np.testing.assert_array_equal, model.params, stored)
+    assert digests.of_arrays(flatten(model.params)) == digests.of_arrays(flatten(stored))
+    plain = Model(model.transformer, stored, model.tokenizer)
+    for prompts in [[5, 6, 7]], [[n + 3, 9] for n in range(12)]:
+        found, expected = (
+            [r.log_probabilities for r in m.generate(prompts, max_new_tokens=3, temperature=0)]
+            for m in (model, plain)
+        )
+        np.testing.assert_allclose(np.hstack(found), np.hstack(expected), atol=1e-5)

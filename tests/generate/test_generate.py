@@ -68,6 +68,16 @@ def test_a_queue_longer_than_the_slots_gives_each_prompt_its_solo_result(changes
         assert model.generate([prompts[n]], seed=[n], **options) == [results[n]]
 
 
+@pytest.mark.parametrize(("length", "limit"), [(90, 70), (300, 5)])
+def test_an_encoder_decoder_decodes_as_in_a_full_pass_at_odd_lengths(length, limit):
+    model = Model(*tiny_model(tie_embeddings=False, type="encoder_decoder"), number_tokenizer())
+    source = np.random.default_rng(0).integers(3, 50, length).tolist()
+    (result,) = model.generate([source], max_new_tokens=limit, seed=0)
+    logits = model.logits([source], [[model.config.start_id, *result.token_ids[:-1]]])[0]
+    expected = log_softmax(logits, -1)[np.arange(len(logits)), result.token_ids]
+    np.testing.assert_allclose(result.log_probabilities, expected, atol=1e-4)
+
+
 def test_a_shared_prefix_is_read_once(model):
     stem = np.random.default_rng(0).integers(3, 50, 1600).tolist()
     prompts, options = (

@@ -67,3 +67,13 @@ def test_experts_that_nobody_chose_are_not_read():
     x, poisoned = normal(3, 5), np.where(sizes[:, None, None] == 0, np.nan, weights)
     expected = np.einsum("rd,rfd->rf", x, weights[[1, 1, 3]])
     assert_trees_close(grouped_matmul(tiles, True, x, poisoned, sizes), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 13, 40])  # one by one; in the least tiles; in larger ones
+def test_a_batch_of_any_size_reaches_its_experts(rows):
+    x, gates, up, down = normal(rows, 1, 4), normal(rows, 1, 2), normal(4, 6, 4), normal(4, 6, 4)
+    experts = RANDOM.integers(4, size=gates.shape, dtype=np.int32)
+    hidden = np.tanh(np.einsum("btd,btrfd->btrf", x, up[experts]))
+    expected = np.einsum("btrf,btrfd,btr->btd", hidden, down[experts], gates)
+    weights = {"up": jnp.asarray(up), "down": jnp.asarray(down)}
+    assert_trees_close(mix(x, Choice(experts, gates), weights, lambda up: jnp.tanh(up)), expected)
