@@ -7,7 +7,11 @@ import jax.numpy as jnp
 import pydantic
 from jaxtyping import Array, Bool, Float
 
+from llm import hardware
 from llm.config import Config, Fraction
+
+_SHORTLIST = 256
+"""So many tokens usually hold all that top-k and top-p keep, and a CPU finds them in one pass."""
 
 
 class Sampler(NamedTuple):
@@ -29,7 +33,7 @@ class Sampler(NamedTuple):
             return jnp.where(best, 0.0, -jnp.inf)
         gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
         if self.top_k is not None:
-            gaps = _nearest(gaps, jnp.ones((), jnp.int32), self.top_k)
+            gaps = _nearest(gaps, jnp.ones_like(gaps, jnp.int32), self.top_k)
         if self.top_p is not None:
             gaps = _nearest(gaps, jax.nn.softmax(-gaps), self.top_p)
         if self.min_p is not None:
@@ -51,19 +55,35 @@ def likeliest(logits: Float[Array, "... V"]) -> Array:
 
 
 def _nearest(gaps: Array, weights: Array, wanted: float) -> Array:
-    """Keeps the smallest gaps whose weights reach `wanted`, and makes the others infinite.
+    """Keeps the smallest gaps whose weights reach `wanted`, and makes the others infinite."""
+    if hardware.on_cpu() and gaps.shape[-1] > 8 * _SHORTLIST:
+        negated, places = jax.lax.top_k(-gaps, _SHORTLIST)
+        listed = jnp.take_along_axis(weights, places, -1)
+        bound = jax.lax.cond(
+            (listed.sum(-1) >= wanted).all(),
+            lambda: _bound(-negated, listed, wanted),
+            lambda: _bound(gaps, weights, wanted),
+        )
+    else:
+        bound = _bound(gaps, weights, wanted)
+    return jnp.where(_bits(gaps) <= bound, gaps, jnp.inf)
 
-    Floats from zero up are ordered as their bits are, so bisection does without a slow sort.
-    """
-    bits = jax.lax.bitcast_convert_type(abs(gaps), jnp.int32)
+
+def _bound(gaps: Array, weights: Array, wanted: float) -> Array:
+    """The bits of the last gap to keep, by bisection, which does without a slow sort."""
+    bits = _bits(gaps)
 
     def refine(place: Array, bound: Array) -> Array:
         higher = bound | 1 << 30 - place
         short = jnp.where(bits < higher, weights, 0).sum(-1, keepdims=True) < wanted
         return jnp.where(short, higher, bound)
 
-    bound = jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(bits[..., :1]))
-    return jnp.where(bits <= bound, gaps, jnp.inf)
+    return jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(bits[..., :1]))
+
+
+def _bits(gaps: Array) -> Array:
+    """Floats from zero up are ordered as their bits are."""
+    return jax.lax.bitcast_convert_type(abs(gaps), jnp.int32)
 
 
 class Sampling(Config):

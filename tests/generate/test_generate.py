@@ -1,16 +1,17 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 import llm
 from llm.errors import UserError
 from llm.generate import decode
-from llm.generate.sampling import Sampling
+from llm.generate.sampling import Sampler, Sampling
 from llm.generate.scheduler import Prompt, Scheduler, Slots
 from llm.inference.model import Model
 from tests import reference
@@ -198,6 +199,21 @@ def test_top_k_and_top_p_keep_the_smallest_set_that_suffices(seed, top_k, top_p)
     expected[kept] = odds[kept] / odds[kept].sum()
     scores = Sampling(top_k=top_k, top_p=top_p).sampler.log_probabilities(jnp.log(odds))
     np.testing.assert_allclose(np.exp(scores), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(5, 1), (256, 1), (257, 1), (0, 0.01), (0, 0.8), (40, 0.5), (900, 0.9)]
+)
+def test_a_large_vocabulary_keeps_what_sorting_would_however_many_that_is(top_k, top_p):
+    logits = np.random.default_rng(0).normal(size=(3, 3000)) * [[6], [1], [0.05]]
+    logits = logits.round(2).astype(np.float32)  # with ties, of which the last row has hundreds
+    scores = jax.jit(Sampler.log_probabilities)(Sampling(top_k=top_k, top_p=top_p).sampler, logits)
+    for row, found in zip(logits.astype(float), scores, strict=True):
+        ranked = np.sort(row)[::-1]
+        ranked = ranked[ranked >= ranked[top_k - 1]]
+        enough = np.searchsorted(softmax(ranked).cumsum()[:-1], top_p)
+        expected = log_softmax(np.where(row >= ranked[enough], row, -np.inf))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

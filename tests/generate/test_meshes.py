@@ -1,9 +1,18 @@
+import jax
 import numpy as np
 import pytest
 
 import llm
 from llm import hardware
-from tests.support import logits_of_row, reference_folder, reference_inputs
+from llm.inference.model import Model
+from llm.sharding import MeshConfig, build_mesh
+from tests.support import (
+    logits_of_row,
+    number_tokenizer,
+    reference_folder,
+    reference_inputs,
+    tiny_model,
+)
 
 PROMPTS = [[5, 6, 7], list(range(3, 22)), [9], [4, 4]]
 
@@ -36,6 +45,16 @@ def test_a_mesh_gives_transformers_logits_and_one_devices_tokens(tmp_path, use_d
             options |= {"draft_tokens": 2}
             guessed = split.generate(PROMPTS * 3, draft=split, **options)
             assert guessed == alone.generate(PROMPTS * 3, draft=alone, **options)
+
+
+def test_a_mesh_samples_a_large_vocabulary_as_one_device_does(use_devices):
+    use_devices(2)
+    alone = Model(*tiny_model(vocab_size=2400), number_tokenizer(2400))
+    mesh = build_mesh(MeshConfig(data=2), hardware.devices())
+    weights = jax.device_put(alone.weights, jax.NamedSharding(mesh, jax.P()))
+    split = Model(alone.transformer, weights, alone.tokenizer, mesh)
+    options = {"max_new_tokens": 6, "top_k": 9, "top_p": 0.8, "seed": 1}
+    assert split.generate(PROMPTS, **options) == alone.generate(PROMPTS, **options)
 
 
 def test_a_model_too_large_for_one_device_is_split(tmp_path, use_devices, monkeypatch):
