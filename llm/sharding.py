@@ -147,6 +147,11 @@ def gathered(array: jax.Array) -> jax.Array:
     return place(array, PartitionSpec())
 
 
+def in_turn(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Waits for each leaf: over 32 queued collectives can deadlock the CPU devices of jax 0.11."""
+    return jax.tree.map(lambda x: jax.block_until_ready(function(x)), tree)
+
+
 def anyhow[F: Callable[..., Any]](function: F, where: PartitionSpec | str, shape: Any = None) -> F:
     """Leaves the partitioning of `function` to XLA, and places its result of this shape."""
     if not _open_axes():

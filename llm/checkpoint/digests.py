@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from llm.ops.dropout import scramble
+from llm.sharding import in_turn
 
 
 def of_arrays(arrays: Mapping[str, Any]) -> dict[str, int]:
     """Taken where the arrays lie, so they cover the whole way to the disk and back, on any mesh."""
-    sums = jax.device_get({name: _checksum(array) for name, array in arrays.items()})
-    return {name: int(value) for name, value in sums.items()}
+    return {name: int(value) for name, value in in_turn(_checksum, dict(arrays)).items()}
 
 
 @jax.jit

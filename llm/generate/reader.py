@@ -13,7 +13,7 @@ from llm import hardware
 from llm.generate import decode
 from llm.model.transformer import Program, Transformer
 from llm.ops.kv_cache import Cache
-from llm.sharding import ACTIVATION_RULES, on_each_shard, place, replicated, shards
+from llm.sharding import ACTIVATION_RULES, in_turn, on_each_shard, place, replicated, shards
 from llm.tokens import Tokens
 
 _STEPS = 4  # chunks in one call, which a signal cannot interrupt
@@ -52,7 +52,7 @@ class Reader:
 
     def grow(self, capacity: int) -> None:
         extra = capacity - self._held.shape[1]
-        layers = jax.tree.map(lambda x: _lengthened(x, extra), self._cache.layers)
+        layers = in_turn(lambda x: _lengthened(x, extra), self._cache.layers)
         self._cache = self._cache._replace(layers=layers)
         self._held = np.pad(self._held, [(0, 0), (0, extra)])
 

@@ -25,7 +25,7 @@ from llm.model.quantization import kind_of
 from llm.model.rescaling import Wish, rescaled
 from llm.model.transformer import Program, Transformer, layout_of
 from llm.model.weights import Params
-from llm.sharding import gathered
+from llm.sharding import gathered, in_turn
 from llm.tokens import Tokens, bucket, truncated
 
 type Prompt = str | Sequence[int] | chat.Messages
@@ -188,7 +188,7 @@ class Model:
         if sum(x.nbytes for x in jax.tree.leaves(self.weights)) > hardware.memory_bytes() / 2:
             raise UserError("looking inside takes one device, which has no room; use bfloat16")
         with jax.set_mesh(self.mesh):
-            return jax.tree.map(lambda x: gathered(x).addressable_data(0), self.weights)
+            return in_turn(lambda x: gathered(x).addressable_data(0), self.weights)
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Any) -> Generations:
         """Continue texts, lists of ids or lists of messages, and give a result for each."""

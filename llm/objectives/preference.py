@@ -20,6 +20,9 @@ from llm.ops.cross_entropy import log_probabilities
 from llm.sharding import on_each_shard, place
 from llm.tokens import Batch, RowShape
 
+_TIE = 1e-4
+"""A smaller margin is half right. Its sign is float32's rounding, as in DPO's first step."""
+
 
 class _Preference(OnDialogues):
     """Bradley and Terry's model: the chosen reply wins with the sigmoid of the rewards' margin."""
@@ -51,7 +54,7 @@ class _Preference(OnDialogues):
         loss = jax.nn.softplus(-margin) + self.label_smoothing * margin
         figures = {
             "loss": loss,
-            "accuracy": (1 + jnp.sign(margin)) / 2,  # a tie is half right
+            "accuracy": jnp.where(abs(margin) < _TIE, 0.5, margin > 0),
             "margin": margin,
             "chosen_reward": chosen,
             "rejected_reward": rejected,

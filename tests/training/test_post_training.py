@@ -33,7 +33,7 @@ def test_a_resume_is_exact(run_file, stage, lora):
 
 def test_dpo_scores_with_its_reference_once(run_file, tmp_path, monkeypatch):
     rows = train(run_file, STAGES["dpo"], "train.steps=6")
-    assert rows[0]["loss"] == pytest.approx(0.693147, abs=1e-6)
+    assert rows[0]["loss"] == pytest.approx(0.693147, abs=1e-6) and rows[0]["accuracy"] == 0.5
     assert rows[-1]["loss"] < 0.6 and rows[-1]["valid_accuracy"] == 1 and rows[-1]["margin"] > 0
     stored = {path: path.read_bytes() for path in tmp_path.glob("run/reference/*")}
     with monkeypatch.context() as patch:
