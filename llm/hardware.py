@@ -104,9 +104,7 @@ def on_cpu() -> bool:
 
 
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def memory_bytes() -> int:

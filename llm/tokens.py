@@ -59,7 +59,7 @@ class Batch(NamedTuple):
         return sum((side.segments != 0).sum() for side in (self.tokens, self.source) if side)
 
     @property
-    def row_shape(self) -> "RowShape":
+    def row_shape(self) -> RowShape:
         source = self.source.ids.shape[1] if self.source else 0
         return RowShape(self.tokens.ids.shape[1], self.targets.shape[1], source)
 

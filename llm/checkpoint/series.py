@@ -84,7 +84,7 @@ class Series:
             remove_folder(left)
         try:
             listed = set(map(int, read_json(self._ledger))) if self._ledger.exists() else set()
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             log.warning("%s is damaged, so the checkpoints so far are all kept", self._ledger)
             listed = set()
         for each in listed:

@@ -85,7 +85,7 @@ def generate(
     else:
         try:
             job.finish()
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             log.warning("interrupted; these are the texts so far")
             _show_all(job.results, starts, as_json, loaded.in_force | {"interrupted": True})
             raise

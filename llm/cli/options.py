@@ -107,7 +107,8 @@ def listed(values: Sequence[str] | None) -> list[str]:
 def as_table(rows: list[list[str]]) -> str:
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
-        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows
+        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others, strict=True)])
+        for row in rows
     )
 
 

@@ -26,5 +26,5 @@ def final_number(text: str, strict: bool = False) -> Fraction | None:
     sign, digits = found[-1]
     try:
         return Fraction(digits.replace(",", "")) * (-1 if sign else 1)
-    except (ZeroDivisionError, ValueError):  # or more digits than Python reads
+    except ZeroDivisionError, ValueError:  # or more digits than Python reads
         return None

@@ -146,7 +146,7 @@ class _Row:
         before, mark, _ = os.path.commonprefix(texts).rpartition("\n\nAssistant:")  # noqa: RUF071
         if not mark:
             raise self._error("chosen and rejected differ before the assistant's first turn")
-        spoken = itertools.batched(_SPEAKER.split(before)[1:], 2)
+        spoken = itertools.batched(_SPEAKER.split(before)[1:], 2, strict=True)
         prompt, self.is_chat = [_turn(_ROLES[role.lower()], text) for role, text in spoken], True
         return [[*prompt, _turn("assistant", t[len(before + mark) :].lstrip())] for t in texts]
 

@@ -1,10 +1,10 @@
 """Turns files into one stream of token ids, in parallel and in bounded memory."""
 
-import collections
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -36,12 +36,7 @@ def encode_files(
     tasks = _tasks(files, tokenizer, tokenizer.ending if closed else tokenizer.suffix)
     # The tokenizer has its own threads. Two calls at once keep them busy while Python reads.
     with ThreadPoolExecutor(2) as pool:
-        running: collections.deque[Future[Chunk]] = collections.deque()
-        for task in itertools.islice(tasks, seat, None, team):
-            running.append(pool.submit(task))
-            if len(running) > 2:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
+        yield from pool.map(operator.call, itertools.islice(tasks, seat, None, team), buffersize=2)
 
 
 def _tasks(
@@ -50,7 +45,7 @@ def _tasks(
     if files and isinstance(wanted := files[0].columns, Dialogues):
         speller = Speller(tokenizer, wanted.plain)
         stream = (each for file in files for each in read_dialogues(file.path, wanted))
-        for dialogues in itertools.batched(stream, CHUNK_DIALOGUES):
+        for dialogues in itertools.batched(stream, CHUNK_DIALOGUES, strict=False):
             yield functools.partial(_encode_dialogues, dialogues, wanted, speller)
         return
     for holds_tokens, alike in itertools.groupby(files, lambda file: file.holds_tokens):

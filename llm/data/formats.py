@@ -8,14 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.data.json_rows import json_rows
-from llm.data.text import (
-    BOM,
-    MAX_RECORD_LENGTH,
-    check_utf8,
-    format_of,
-    open_text,
-    pyarrow,
-)
+from llm.data.text import BOM, MAX_RECORD_LENGTH, check_utf8, format_of, open_text
 from llm.errors import UserError
 
 RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -116,18 +109,19 @@ def _unescaped(cell: str) -> str:
 
 
 def _parquet_records(path: Path, fields: Sequence[str]) -> Iterator[Record]:
-    arrow = pyarrow()
+    import pyarrow.parquet  # late: it starts a thread, and `hardware.start` must come before any
+
     try:
         with (
             path.open("rb") as file,
-            arrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table,
+            pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table,
         ):
             names = [field_name(table.schema_arrow.names, field, str(path)) for field in fields]
             batches = table.iter_batches(batch_size=256, columns=names or None, use_threads=False)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
                 yield f"{path}: row {number}", row
-    except (arrow.ArrowException, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise OSError(error) from error
 
 

@@ -1,12 +1,9 @@
 """Opens text files, which may be compressed."""
 
-import bz2
 import contextlib
-import gzip
 import io
-import lzma
-import zlib
 from collections.abc import Callable, Iterator
+from compression import bz2, gzip, lzma, zlib, zstd
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +15,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda file: pyarrow().input_stream(file, compression="zstd"),
+    ".zst": zstd.open,
 }
 
 
@@ -31,7 +28,7 @@ def format_of(path: Path) -> str:
 def naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"{path}: cannot be read: {error}") from None
 
 
@@ -50,10 +47,3 @@ def check_utf8(text: str, path: Path | str, line: int) -> None:
     except UnicodeEncodeError as error:
         line += text.count("\n", 0, error.start)
         raise UserError(f"{path}:{line}: this is not UTF-8 text; save it as UTF-8") from None
-
-
-def pyarrow() -> Any:
-    """Imported late: it starts a thread, and `hardware.start` must come before any."""
-    import pyarrow.parquet
-
-    return pyarrow

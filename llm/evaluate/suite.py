@@ -201,7 +201,8 @@ class Retrieval:
             job = model.start(prompts, GREEDY | {"max_new_tokens": limit}, progress=advance)
             replies = job.finish()
         scores = [p.score(reply.text) for p, reply in zip(puzzles, replies, strict=True)]
-        by_depth = zip(self.depths, itertools.batched(scores, self.suite.samples), strict=True)
+        groups = itertools.batched(scores, self.suite.samples, strict=True)
+        by_depth = zip(self.depths, groups, strict=True)
         usage, worst = replies.usage, int(np.argmin(scores))
         return {
             "task": self.name,

@@ -17,7 +17,7 @@ class Conversation:
     So messages may be edited, and a template may rewrite earlier turns.
     """
 
-    def __init__(self, model: "Model", system: str | None, options: dict[str, Any]) -> None:
+    def __init__(self, model: Model, system: str | None, options: dict[str, Any]) -> None:
         self.messages = [] if system is None else [{"role": "system", "content": system}]
         self.last: Generations | None = None
         """The latest reply, with its figures."""

@@ -99,7 +99,7 @@ class Generations(list[Generation]):
 class Job:
     def __init__(
         self,
-        model: "Model",
+        model: Model,
         prompts: Sequence[list[int]],
         request: Request,
         slots: Slots | None = None,
@@ -189,7 +189,7 @@ class Job:
         return results
 
 
-def _programs(model: "Model", draft: Any) -> list[Program]:
+def _programs(model: Model, draft: Any) -> list[Program]:
     if draft is None or draft == LOOK_UP:
         return [model.program]
     if not isinstance(draft, type(model)):
@@ -207,7 +207,7 @@ def _programs(model: "Model", draft: Any) -> list[Program]:
     return [model.program, draft.program]
 
 
-def _stops(model: "Model", stop: Sequence[int | str]) -> tuple[set[int], list[str]]:
+def _stops(model: Model, stop: Sequence[int | str]) -> tuple[set[int], list[str]]:
     """A string may also name a special token, which has no text."""
     if "" in (strings := [each for each in stop if isinstance(each, str)]):
         raise UserError("a stop string is empty")

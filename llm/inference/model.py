@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from llm import hardware
-from llm.data import chat
+from llm.data.chat import Messages, Template
 from llm.data.tokenizer import Tokenizer, utf8
 from llm.data.turns import Speller
 from llm.errors import UserError
@@ -28,7 +28,7 @@ from llm.model.weights import Params
 from llm.sharding import gathered, in_turn
 from llm.tokens import Tokens, bucket, truncated
 
-type Prompt = str | Sequence[int] | chat.Messages
+type Prompt = str | Sequence[int] | Messages
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Model:
         pairs = (zip(self.config.labels, row, strict=True) for row in _softmax(logits).tolist())
         return [dict(sorted(each, key=lambda pair: -pair[1])) for each in pairs]
 
-    def score(self, conversations: str | Sequence[str | chat.Messages]) -> np.ndarray:
+    def score(self, conversations: str | Sequence[str | Messages]) -> np.ndarray:
         """A reward model's score of each list of messages, or of each whole text."""
         self._require(self.config.head == "score", "score needs a reward model")
         if isinstance(conversations, str) or any(isinstance(x, Mapping) for x in conversations):
@@ -138,7 +138,7 @@ class Model:
         rows = [self.checked(self._scored(each)) for each in conversations]
         return self._pooled(rows, "logits", slice(-1, None), 1)[:, 0].astype(float)
 
-    def _scored(self, conversation: str | chat.Messages) -> list[int]:
+    def _scored(self, conversation: str | Messages) -> list[int]:
         if isinstance(conversation, str):
             turns = [
                 {"role": "user", "content": ""},
@@ -152,8 +152,8 @@ class Model:
         return Speller(self.tokenizer)
 
     @functools.cached_property
-    def _template(self) -> chat.Template:
-        return chat.Template(self.tokenizer)
+    def _template(self) -> Template:
+        return Template(self.tokenizer)
 
     def inside(self, text: Prompt, target: Prompt | None = None, attention: bool = True) -> Inside:
         """An encoder-decoder reads `target` too, which is by default its own greedy answer."""

@@ -38,7 +38,7 @@ def each_text(
     length = bucket(max(*sizes, min(sum(sizes), _PACKED_LENGTH)), 32)
     rows = pack(sizes, length, sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True))
     count = rows_at_once(len(rows), length)
-    for some in itertools.batched(rows + [[]] * (-len(rows) % count), count):
+    for some in itertools.batched(rows + [[]] * (-len(rows) % count), count, strict=True):
         tokens = stacked(joined([texts[n] for n in row], length) for row in some)
         for row, values in zip(some, np.asarray(read(wanted, program, tokens, None)), strict=True):
             yield from zip(

@@ -49,7 +49,7 @@ class Pattern(_Reward):
     field: str | None = None
 
     @pydantic.model_validator(mode="after")
-    def _compiles(self) -> "Pattern":
+    def _compiles(self) -> Pattern:
         try:
             groups = re.compile(self.pattern).groups
         except re.error as error:

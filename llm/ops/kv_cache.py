@@ -15,7 +15,7 @@ class LayerCache(NamedTuple):
     keys: Float[Array, "B S K H"]
     values: Float[Array, "B S K H"]
 
-    def write(self, keys: Array, values: Array, offsets: Int[Array, "B"]) -> "LayerCache":
+    def write(self, keys: Array, values: Array, offsets: Int[Array, "B"]) -> LayerCache:
         """Put [B, T, K, H] entries at each row's offset.
 
         Entries past the end are dropped, since a clamped write would destroy earlier ones.

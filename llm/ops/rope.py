@@ -179,7 +179,7 @@ class Rope(Config):
             if sizes != {head_size // 2}:
                 raise ValueError(f"short_factor and long_factor need {head_size // 2} values each")
 
-    def portable(self, head_size: int) -> "Rope":
+    def portable(self, head_size: int) -> Rope:
         """The same rotation, in the terms that other libraries know."""
         if isinstance(self.scaling, Linear):
             return self.replace(scaling=Linear(factor=self.scaling.factor))

@@ -8,6 +8,7 @@ from llm.accelerators import Accelerator
 from llm.errors import UserError
 from llm.model.config import ModelConfig, Remat
 from llm.planning import memory, speed
+from llm.planning.memory import Memory
 from llm.planning.work import Portion, Strategy, Work
 from llm.sharding import MeshConfig
 
@@ -30,7 +31,7 @@ class Wishes(NamedTuple):
 
 class Option(NamedTuple):
     strategy: Strategy
-    memory: memory.Memory
+    memory: Memory
     seconds: float
     fits: bool
 

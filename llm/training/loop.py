@@ -66,7 +66,7 @@ def train(config: RunConfig, from_step: int | None = None, *, always_raise: bool
                 result, signal = _train(config, from_step, stack, to_the_end)
             if signal and always_raise:
                 raise Interrupted(signal, f"finished {config.run_dir}; run again to go on")
-        except (Interrupted, Diverged, Misjudged):  # raised in all; the first may still be saving
+        except Interrupted, Diverged, Misjudged:  # raised in all; the first may still be saving
             hosts.barrier()
             raise
         hosts.barrier()

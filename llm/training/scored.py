@@ -94,7 +94,7 @@ class Scored(Supply):
         with messages.progress("scoring", total) as advance:
             for table, rows in missing:
                 try:
-                    for some in itertools.batched(rows, self.job.share.batch_size):
+                    for some in itertools.batched(rows, self.job.share.batch_size, strict=False):
                         self._score(table, some, params)
                         advance(len(some))
                         if time.monotonic() - saved > _SAVE_INTERVAL:

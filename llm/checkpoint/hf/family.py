@@ -94,7 +94,7 @@ class Family:
     forced_tokenizer: str | None = None
     """The class that `AutoTokenizer` uses for this family, whatever the files say."""
 
-    def but(self, **changes: Any) -> "Family":
+    def but(self, **changes: Any) -> Family:
         return dataclasses.replace(self, **changes)
 
     def read(self, config: Json) -> ModelConfig:
