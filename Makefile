@@ -1,4 +1,4 @@
-# Needs only Python 3 and make. uv, Python 3.12 and the packages are installed into this folder.
+# Needs only Python 3 and make. uv, Python 3.14 and the packages are installed into this folder.
 UV := $(or $(shell command -v uv),.bootstrap/bin/uv)
 BIN := .venv/bin
 PEERS := .peers
@@ -49,7 +49,7 @@ $(PEERS)/torch: | $(UV)
 	UV=$(abspath $(UV)) sh tools/peers/install.sh $(PEERS)
 
 constraints: | $(UV)
-	$(UV) pip compile -q --extra dev --extra compile --universal --python-version 3.12 --no-header --no-annotate \
+	$(UV) pip compile -q --extra dev --extra compile --universal --no-header --no-annotate \
 		pyproject.toml -o constraints.txt
 
 .venv-h100/.installed: EXTRA := compile

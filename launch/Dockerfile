@@ -1,6 +1,6 @@
 # docker build -f launch/Dockerfile -t ropewalk .
 # CUDA comes in Python packages, so the host needs only its driver. For TPUs: --build-arg EXTRA=tpu
-FROM python:3.12-slim
+FROM python:3.14-slim
 ARG EXTRA=cuda
 WORKDIR /opt/ropewalk
 COPY pyproject.toml constraints.txt README.md LICENSE ./

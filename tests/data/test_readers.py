@@ -82,6 +82,7 @@ def test_streaming_equals_splitting_the_whole_text(tmp_path_factory, text, separ
         ("a.txt", "text".encode("utf-16"), r"a\.txt:1: this is not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES, mtime=0)[:-9], "cannot be read"),
         ("a.jsonl.zst", ZSTD[:-4], "cannot be read"),
+        ("a.jsonl.zst", LINES, "cannot be read"),
         ("a.parquet", b"nothing", "cannot be read"),
         ("a.csv", b"id,text\n1,a\n2,b,c", r"a\.csv:3: expected 2 columns"),
         ("a.csv", b'text\n"open', r"a\.csv:2: not valid CSV"),

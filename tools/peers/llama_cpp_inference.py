@@ -12,7 +12,7 @@ import torch
 import transformers
 from serving import SETTINGS, serve
 
-CORES = len(os.sched_getaffinity(0))
+CORES = os.process_cpu_count()
 
 
 def write_gguf(path: str) -> None:

@@ -42,7 +42,7 @@ def theirs(name: str, tokens: int) -> Callable[[list[str]], object]:
     def call(texts: list[str]) -> None:
         # A text that is far longer than the others gets a batch of its own.
         for _, alike in itertools.groupby(sorted(texts, key=len), lambda text: len(text) > 1000):
-            for some in itertools.batched(alike, SORTED_BATCH):
+            for some in itertools.batched(alike, SORTED_BATCH, strict=False):
                 inputs = tokenizer(list(some), padding=True, truncation=True, return_tensors="pt")
                 if tokens:
                     model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
