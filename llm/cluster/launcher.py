@@ -1,8 +1,10 @@
 """Runs one command as several processes on this machine, over loopback."""
 
 import contextlib
+import itertools
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _GRACE = 3  # seconds in which the others may say why they end
 _FINAL = (0, 1, 2)  # finished, diverged, or a mistake: a restart would end the same way
+_CHATTER = re.compile(rb"\[Gloo\] Rank \d+ is connected")  # several a process, and of no use
 
 
 def launch(command: Sequence[str], processes: int, restarts: int) -> int:
@@ -96,7 +99,7 @@ def _start(command: Sequence[str], member: Membership) -> subprocess.Popen[bytes
 
 def _label(index: int, stream: IO[bytes]) -> None:
     with stream:
-        for line in stream:
+        for line in itertools.filterfalse(_CHATTER.match, stream):
             with contextlib.suppress(OSError):  # a worker must never block on a full pipe
                 sys.stderr.write(f"[{index}] {line.decode(errors='replace')}")
                 sys.stderr.flush()

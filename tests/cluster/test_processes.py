@@ -152,6 +152,7 @@ def test_launch_listens_on_loopback_restarts_and_saves_on_sigterm(run_file, tmp_
     assert status == 143
     for line in ("was ended by SIGKILL", "restart 1 of 1", "[0] resuming after", "[0] saved step"):
         assert line in errors
+    assert "[Gloo] Rank" not in errors
     steps = column(read_metrics(tmp_path / "run"), "step")
     assert steps == list(range(1, len(steps) + 1))
 
