@@ -51,6 +51,23 @@ FromStep = Annotated[
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("ropewalk", version("ropewalk"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def train(
     config: RunFile, overrides: Overrides = None, from_step: FromStep = None, as_json: Json = False

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -131,6 +132,12 @@ def test_an_interrupted_search_keeps_its_best(model, tmp_path, capsys, monkeypat
     interrupting(monkeypatch, sys.modules["llm.evaluate.search"], "score", calls=8)
     assert run(capsys, *command, "--output", tmp_path / "cut.json")[0] == 130
     assert (tmp_path / "cut.json").read_text() == (tmp_path / "whole.json").read_text()
+
+
+def test_the_version_is_the_newest_in_the_changelog(capsys):
+    changelog = (Path(llm.__file__).parents[1] / "CHANGELOG.md").read_text()
+    newest = changelog.split("\n## ")[1].split()[0]
+    assert run(capsys, "--version")[:2] == (0, f"ropewalk {newest}\n")
 
 
 def test_examples_are_copied_and_never_over_a_file(tmp_path, capsys):
