@@ -93,6 +93,8 @@ def test_optional_scaling_keys_are_kept_or_refused(tmp_path):
         ),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, {}, r"quantized \(gptq\)"),
         ("llama", {"model_type": "mamba"}, {}, "family mamba is not supported"),
+        ("llama", {"model_type": "m" * 9999}, {}, "family m{80} is not supported"),
+        ("llama", {"hidden_act": "r" * 9999}, {}, "hidden_act: 'r{79} is not supported"),
         ("llama", {"hidden_act": "relu2"}, {}, "hidden_act: 'relu2'"),
         ("llama", {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": "yarn"}, {}, "wrong kind"),

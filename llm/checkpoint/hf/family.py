@@ -101,14 +101,14 @@ class Family:
         """Raises ValueError for a config that is not supported."""
         for name, value in self.assumed.items():
             if config.get(name) not in (None, value):
-                raise ValueError(f"{name}: {config[name]!r} is not supported, only {value!r}")
+                raise ValueError(f"{name}: {config[name]!r:.80} is not supported, only {value!r}")
         config = {name: key.default for name, key in self.keys.items()} | config
         values = dict(self.fixed)
         for name, key in self.keys.items():
             if (value := config[name]) is REQUIRED:
                 raise ValueError(f"{name} is missing")
             if key.values and value not in key.values:
-                raise ValueError(f"{name}: {value!r} is not supported, only {list(key.values)}")
+                raise ValueError(f"{name}: {value!r:.80} is not supported, only {list(key.values)}")
             if value is not None:
                 values.setdefault(key.ours, key.values[value] if key.values else value)
         for rule in self.rules:

@@ -23,7 +23,7 @@ def read_config(folder: Path) -> tuple[Family, ModelConfig]:
         raise UserError(f"{path}: the weights are quantized ({method}); use the unquantized model")
     if (name := str(config.get("model_type"))) not in FAMILIES:
         raise UserError(
-            f"{path}: the family {name} is not supported; these are: {', '.join(FAMILIES)}"
+            f"{path}: the family {name:.80} is not supported; these are: {', '.join(FAMILIES)}"
         )
     try:
         return FAMILIES[name], FAMILIES[name].read(config)
