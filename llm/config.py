@@ -92,6 +92,17 @@ class Config(pydantic.BaseModel):
         return self.parse(dict(self) | changes)
 
 
+class _Extended(dict[str, Any]):
+    """A text that an override has added keys to. It is kept as `type`, which it most often is."""
+
+
+def path_alone(value: Any) -> Any:
+    """Expands a section that is given by its path alone."""
+    if isinstance(value, _Extended):
+        return {"path" if key == "type" else key: each for key, each in value.items()}
+    return {"path": value} if isinstance(value, str) else value
+
+
 def default_type(tag: str) -> pydantic.BeforeValidator:
     """Annotates a tagged union whose `type` key may be left out, or given alone."""
 
@@ -172,12 +183,13 @@ def _read_yaml(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
 def _with_value(values: Any, key: tuple[str, ...], value: Any, override: str) -> Any:
     if not key:
         return value
-    if isinstance(values, str) and values.isidentifier():  # a tagged union, given by its tag alone
-        values = {"type": values}
+    if isinstance(values, str):
+        values = _Extended(type=values)
     if not isinstance(values, dict | None):
         raise UserError(f"{override}: {values!r} has no key {key[0]}; replace the whole value")
     values = values or {}
-    return values | {key[0]: _with_value(values.get(key[0]), key[1:], value, override)}
+    changed = values | {key[0]: _with_value(values.get(key[0]), key[1:], value, override)}
+    return changed if key[0] == "type" else type(values)(changed)
 
 
 def _describe(problem: ErrorDetails, values: Any, source: str, places: Mapping[Key, str]) -> str:
@@ -192,7 +204,9 @@ def _describe(problem: ErrorDetails, values: Any, source: str, places: Mapping[K
         ):
             key, values = (*key, step), values[step]  # type: ignore[index]
     message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "missing":
+    if problem["type"] in ("string_type", "literal_error") and type(problem["input"]) is _Extended:
+        message = f"{problem['input']['type']!r} has no keys; replace the whole value"
+    elif problem["type"] == "missing":
         key, message = (*key, steps[-1]), "this key is required"
     elif problem["type"] == "string_type" and isinstance(problem["input"], bool | datetime.date):
         message = f"YAML reads this as {problem['input']}; put quotes around it"

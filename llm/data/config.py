@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from llm.config import Config
+from llm.config import Config, path_alone
 from llm.data.finding import find
 from llm.data.readers import Fields, File, ReadOptions
 from llm.data.tokenizer import Tokenizer, load_tokenizer
@@ -13,7 +13,7 @@ from llm.data.vocabulary import MIN_VOCAB_SIZE, train_tokenizer
 from llm.errors import UserError
 
 OneOrMany = pydantic.BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [v])
-_PathAlone = pydantic.BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)
+_PathAlone = pydantic.BeforeValidator(path_alone)
 _Pattern = Annotated[str, pydantic.Field(min_length=1)]
 
 

@@ -111,3 +111,26 @@ def test_a_run_killed_again_and_again_gives_the_unbroken_losses(run_file, tmp_pa
 def test_an_override_reaches_into_a_type_that_was_given_alone(run_file):
     config = llm.load_config(run_file, ["objective=masked_lm", "objective.mask_rate=0.2"])
     assert (config.objective.type, config.objective.mask_rate) == ("masked_lm", 0.2)
+
+
+@pytest.mark.parametrize("path", ["gpt2", "my/토크나이저.json"])
+def test_an_override_reaches_into_a_path_that_was_given_alone(run_file, path):
+    alone = [f"tokenizer={path}", "tokenizer.eos_token=END"]
+    alone += [f"data.train={path}", "data.train.text_field=body"]
+    whole = [f"tokenizer={{path: {path}, eos_token: END}}"]
+    whole += [f"data.train={{path: {path}, text_field: body}}"]
+    assert llm.load_config(run_file, alone) == llm.load_config(run_file, whole)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["run_dir=a/b", "run_dir.name=c"], "run_dir: 'a/b' has no keys"),
+        (["dtype=float32", "dtype.bits=16"], "dtype: 'float32' has no keys"),
+        (["tokenizer=gpt2", "tokenizer.type=bpe"], "tokenizer.type: unknown key"),
+        (["tokenizer=gpt2", "tokenizer.vocab_size=300"], "either path .* or vocab_size"),
+    ],
+)
+def test_an_override_that_does_not_fit_a_text_names_the_cause(run_file, overrides, cause):
+    with pytest.raises(llm.UserError, match=cause):
+        llm.load_config(run_file, overrides)
