@@ -63,7 +63,10 @@ def races(group: str, model: str, text: str) -> Iterator[Race]:
         return {label: ("llama_cpp", {"model": model, "type": kind, "flash": flash})}
 
     def transformers(dtype: str) -> dict[str, tuple]:
-        return {f"transformers {dtype}": ("transformers", {"model": model, "dtype": dtype})}
+        load = {"dtype": dtype}
+        if group == "experts":  # its default can be many times slower
+            load["experts_implementation"] = "grouped_mm"
+        return {f"transformers {dtype}": ("transformers", {"model": model, "load": load})}
 
     plain = {"ropewalk": ours()} | transformers(DTYPE)
     if group in ("decode", "experts"):  # even emulated, fewer bytes may be faster here
@@ -137,6 +140,26 @@ def run(race: Race, workers: dict[str, Worker], rounds: int) -> None:
         print(line, flush=True)
 
 
+def run_group(group: Iterator[Race], peers: Path | None, rounds: int) -> None:
+    """Workers end with their group, since those of all groups do not fit in memory together."""
+    started = {}
+    with contextlib.ExitStack() as stack:
+        for race in group:
+            workers = {}
+            for label, (kind, settings) in race.contenders.items():
+                if kind == "ropewalk":
+                    python = [sys.executable]
+                elif peers:
+                    python = ["env", *KEEP_MEMORY, peers / "torch/bin/python"]
+                else:
+                    continue
+                if (key := repr((kind, settings))) not in started:
+                    worker = Worker([*python, WORKERS / f"{kind}_inference.py"], settings)
+                    started[key] = stack.enter_context(contextlib.closing(worker))
+                workers[label] = started[key]
+            run(race, workers, rounds)
+
+
 def time_to_first_token(model: str, rounds: int) -> None:
     command = [sys.executable, "-m", "llm", "generate", model, "--prompt", "Once upon a time"]
     seconds = []
@@ -159,25 +182,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    text, started = args.text.read_text("utf-8-sig")[:200_000], {}
+    text = args.text.read_text("utf-8-sig")[:200_000]
     if "start" in args.only:
         time_to_first_token(args.model, args.rounds)
-    with contextlib.ExitStack() as stack:
-        for race in (race for group in args.only for race in races(group, args.model, text)):
-            workers = {}
-            for label, (kind, settings) in race.contenders.items():
-                if kind != "ropewalk" and not args.peers:
-                    continue
-                if (key := repr((kind, settings))) not in started:
-                    python = (
-                        [sys.executable]
-                        if kind == "ropewalk"
-                        else ["env", *KEEP_MEMORY, args.peers / "torch/bin/python"]
-                    )
-                    worker = Worker([*python, WORKERS / f"{kind}_inference.py"], settings)
-                    started[key] = stack.enter_context(contextlib.closing(worker))
-                workers[label] = started[key]
-            run(race, workers, args.rounds)
+    for group in args.only:
+        run_group(races(group, args.model, text), args.peers, args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,7 @@ import transformers
 from serving import SETTINGS, serve
 
 torch.set_grad_enabled(False)
-model = transformers.AutoModelForCausalLM.from_pretrained(
-    SETTINGS["model"], dtype=SETTINGS["dtype"]
-)
+model = transformers.AutoModelForCausalLM.from_pretrained(SETTINGS["model"], **SETTINGS["load"])
 
 
 def extend(ids: torch.Tensor, cache: transformers.Cache | None, tokens: int) -> tuple:
