@@ -204,15 +204,16 @@ def _describe(problem: ErrorDetails, values: Any, source: str, places: Mapping[K
         ):
             key, values = (*key, step), values[step]  # type: ignore[index]
     message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] in ("string_type", "literal_error") and type(problem["input"]) is _Extended:
-        message = f"{problem['input']['type']!r} has no keys; replace the whole value"
-    elif problem["type"] == "missing":
+    if problem["type"] == "missing":
         key, message = (*key, steps[-1]), "this key is required"
     elif problem["type"] == "string_type" and isinstance(problem["input"], bool | datetime.date):
         message = f"YAML reads this as {problem['input']}; put quotes around it"
     elif problem["type"] in ("model_type", "model_attributes_type"):
         message = "expected keys and values, as in {key: value}"
     elif problem["type"] not in ("unknown_key", "value_error", "union_tag_invalid", "too_short"):
-        message += f", not {problem['input']!r:.80}"
+        if isinstance(refused := problem["input"], _Extended):
+            message = f"{refused['type']!r} has no keys; replace the whole value"
+        else:
+            message += f", not {refused!r:.80}"
     place = next((places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in places), source)
     return ": ".join(filter(None, [place, ".".join(map(str, key)), message]))

@@ -29,7 +29,8 @@ from llm.model.config import ModelConfig
 PERPLEXITY = "perplexity"
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
 
-_Paths = Annotated[tuple[Annotated[str, pydantic.BeforeValidator(str)], ...], OneOrMany]
+_AsText = pydantic.BeforeValidator(lambda v: v if isinstance(v, dict) else str(v))
+_Paths = Annotated[tuple[Annotated[str, _AsText], ...], OneOrMany]
 _Length = Annotated[int, pydantic.Field(ge=2, le=1 << 24)]
 
 

@@ -127,6 +127,8 @@ def test_an_override_reaches_into_a_path_that_was_given_alone(run_file, path):
     [
         (["run_dir=a/b", "run_dir.name=c"], "run_dir: 'a/b' has no keys"),
         (["dtype=float32", "dtype.bits=16"], "dtype: 'float32' has no keys"),
+        (["seed=1e3", "seed.x=1"], "seed: '1e3' has no keys"),
+        (["evaluate={lengths: 8, text: a/b}", "evaluate.text.x=1"], "text: 'a/b' has no keys"),
         (["tokenizer=gpt2", "tokenizer.type=bpe"], "tokenizer.type: unknown key"),
         (["tokenizer=gpt2", "tokenizer.vocab_size=300"], "either path .* or vocab_size"),
     ],
