@@ -95,6 +95,7 @@ def test_optional_scaling_keys_are_kept_or_refused(tmp_path):
         ("llama", {"model_type": "mamba"}, {}, "family mamba is not supported"),
         ("llama", {"model_type": "m" * 9999}, {}, "family m{80} is not supported"),
         ("llama", {"hidden_act": "r" * 9999}, {}, "hidden_act: 'r{79} is not supported"),
+        ("llama", {"quantization_config": {"quant_method": "q" * 9999}}, {}, r"\(q{80}\)"),
         ("llama", {"hidden_act": "relu2"}, {}, "hidden_act: 'relu2'"),
         ("llama", {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": "yarn"}, {}, "wrong kind"),

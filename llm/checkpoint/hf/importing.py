@@ -20,7 +20,9 @@ def read_config(folder: Path) -> tuple[Family, ModelConfig]:
     config = read_json_object(path)
     if quantized := config.get("quantization_config"):
         method = quantized.get("quant_method", "") if isinstance(quantized, dict) else ""
-        raise UserError(f"{path}: the weights are quantized ({method}); use the unquantized model")
+        raise UserError(
+            f"{path}: the weights are quantized ({method!s:.80}); use the unquantized model"
+        )
     if (name := str(config.get("model_type"))) not in FAMILIES:
         raise UserError(
             f"{path}: the family {name:.80} is not supported; these are: {', '.join(FAMILIES)}"

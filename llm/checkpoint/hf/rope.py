@@ -20,7 +20,9 @@ def _read(config: Json, default_theta: float) -> Json:
         for name, value in (block or {}).items():
             name = "type" if name == "rope_type" else name
             if value is not None and values.setdefault(name, value) != value:
-                raise ValueError(f"the RoPE setting {name} is both {values[name]!r} and {value!r}")
+                raise ValueError(
+                    f"the RoPE setting {name:.80} is both {values[name]!r:.80} and {value!r:.80}"
+                )
     if values.pop("partial_rotary_factor", 1) != 1:
         raise ValueError("partial_rotary_factor is not supported")
     theta, kind = values.pop("rope_theta", default_theta), values.pop("type", "default")

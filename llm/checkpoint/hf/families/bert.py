@@ -23,7 +23,7 @@ def _read_head(config: Json) -> Json:
     heads = {name: head for head, name in _CLASSES.items()}
     heads["BertForPreTraining"] = "transformed_tokens"
     if (name := (config.get("architectures") or ["BertForMaskedLM"])[0]) not in heads:
-        raise ValueError(f"{name} is not supported, only {', '.join(heads)}")
+        raise ValueError(f"{name!s:.80} is not supported, only {', '.join(heads)}")
     if heads[name] != "classes":
         return {"head": heads[name]}
     names = config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}

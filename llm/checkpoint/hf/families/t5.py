@@ -35,7 +35,7 @@ def _stack(name: str, sublayers: dict[str, str]) -> list[Row]:
 
 def _read(config: Json) -> Json:
     if (kind := config.get("feed_forward_proj", "relu")) not in _FEED_FORWARDS:
-        raise ValueError(f"feed_forward_proj: {kind!r} is not supported")
+        raise ValueError(f"feed_forward_proj: {kind!r:.80} is not supported")
     activation, gated = _FEED_FORWARDS[kind]
     # transformers 5 says that all embeddings are tied, and keeps the scale in a key of its own.
     scaled = config.get("scale_decoder_outputs", config["tie_word_embeddings"])
